@@ -1,0 +1,1 @@
+"""Headrace: a streaming inference worker for Kafka and TensorRT."""

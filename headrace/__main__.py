@@ -1,0 +1,3 @@
+from headrace.worker.cli import main
+
+main()

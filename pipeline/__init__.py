@@ -1,0 +1,21 @@
+"""Workflows: their DAG, ops and engines. No Kafka."""
+
+from headrace.pipeline.op import Batch, Op, register
+from headrace.pipeline.pipeline import Pipeline
+from headrace.pipeline.resources import Resources
+from headrace.schemas.columns import Columns, ColumnType, Ragged
+from headrace.schemas.errors import HeadraceError, RequestError, ServiceError
+
+__all__ = [
+    "Batch",
+    "ColumnType",
+    "Columns",
+    "HeadraceError",
+    "Op",
+    "Pipeline",
+    "Ragged",
+    "RequestError",
+    "Resources",
+    "ServiceError",
+    "register",
+]

@@ -1,0 +1,1 @@
+"""Engines: one interface, on TensorRT through PyCUDA and on ONNX Runtime."""

@@ -1,0 +1,78 @@
+"""Which backend runs each model."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Literal, Self, TypeAlias, get_args
+
+from headrace.pipeline.engines import verify
+from headrace.pipeline.engines.chain import Chain
+from headrace.pipeline.engines.engine import Program
+from headrace.pipeline.engines.gpu.backend import TensorRT
+from headrace.pipeline.engines.gpu.libraries import why_no_gpu
+from headrace.pipeline.engines.model import Model
+from headrace.pipeline.engines.onnx_model import OnnxModel
+from headrace.pipeline.engines.onnx_runtime import OnnxRuntime
+from headrace.pipeline.sources import File
+from headrace.schemas.errors import ServiceError, suggest
+from headrace.schemas.service import Service
+from headrace.schemas.service_file import BackendName, ModelSpec
+
+BackendChoice: TypeAlias = Literal["auto", "tensorrt", "onnxruntime"]
+
+log = logging.getLogger(__name__)
+
+
+class Backends:
+    """The GPU is opened only when a chain is loaded onto it, or a plan read."""
+
+    def __init__(self, service: Service, choice: BackendChoice) -> None:
+        if choice not in get_args(BackendChoice):
+            raise ServiceError(f'no backend "{choice}"; {suggest(choice, get_args(BackendChoice))}')
+        self._service = service
+        self._stack = ExitStack()
+        self.cpu = OnnxRuntime()
+        #: Why `auto` did not take TensorRT.
+        self.reason = why_no_gpu() if choice == "auto" else None
+        self.default: BackendName = "onnxruntime" if self.reason or choice == "onnxruntime" else "tensorrt"
+        if self.reason:
+            log.info("using ONNX Runtime on the CPU", extra={"because": self.reason})
+
+    @cached_property
+    def gpu(self) -> TensorRT:
+        return self._stack.enter_context(TensorRT(self._service))
+
+    def place(self, model: Model) -> BackendName:
+        if not isinstance(model, OnnxModel):
+            return "tensorrt"
+        if model.needs_cpu and not model.spec.backend and self.default == "tensorrt":
+            because = "TensorRT has no ai.onnx.ml operators"
+            log.info("using ONNX Runtime on the CPU", extra={"model": model.name, "because": because})
+            return "onnxruntime"
+        return model.spec.backend or self.default
+
+    def read_plan(self, name: str, spec: ModelSpec, file: File) -> Model:
+        if spec.backend == "onnxruntime" or spec.precision:
+            raise ValueError("a plan runs only on TensorRT, in the precision that it was built with")
+        return self.gpu.read_plan(name, spec, file)
+
+    def load(self, chain: Chain) -> Program:
+        return (self.gpu if chain.backend == "tensorrt" else self.cpu).load(chain)
+
+    def prepare(self, chains: Sequence[Chain], threads: int) -> dict[Chain, Program]:
+        """Load chains to be served. Those on the GPU must fit it, and agree with ONNX Runtime."""
+        on_gpu = [self.gpu.load(chain) for chain in chains if chain.backend == "tensorrt"]
+        if on_gpu:
+            self.gpu.check_fit(on_gpu, threads)
+        for program in on_gpu:
+            verify.require_agreement(program)
+        on_cpu = [self.cpu.load(chain) for chain in chains if chain.backend == "onnxruntime"]
+        programs: list[Program] = [*on_gpu, *on_cpu]
+        return {program.chain: program for program in programs}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()

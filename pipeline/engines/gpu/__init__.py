@@ -1,0 +1,1 @@
+"""TensorRT through PyCUDA. The libraries themselves are imported only when a GPU is wanted."""

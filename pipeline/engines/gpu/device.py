@@ -1,0 +1,39 @@
+"""One GPU, through the primary context that PyCUDA and TensorRT share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from headrace.pipeline.engines.engine import DeviceFault, EngineError
+from headrace.pipeline.engines.gpu.libraries import open_driver
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        self.cuda = cuda = open_driver()
+        self.index = index
+        with self.faults():
+            if index >= (count := cuda.Device.count()):
+                raise EngineError(f"there is no GPU {index}: {count} visible, numbered from 0")
+            device = cuda.Device(index)
+            self.name: str = device.name()
+            major, minor = device.compute_capability()
+            self.sm: int = major * 10 + minor
+            self._context = device.retain_primary_context()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the GPU current on this thread. A context left pushed would abort the process at exit."""
+        with self.faults():
+            self._context.push()
+        try:
+            yield
+        finally:
+            with suppress(self.cuda.Error):
+                self.cuda.Context.pop()
+
+    @contextmanager
+    def faults(self) -> Iterator[None]:
+        try:
+            yield
+        except self.cuda.Error as error:
+            raise DeviceFault(f"GPU {self.index} failed: {error}") from error

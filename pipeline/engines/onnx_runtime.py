@@ -1,0 +1,74 @@
+"""The CPU backend, and the reference that TensorRT is checked against."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+from headrace.pipeline.engines.chain import Chain
+from headrace.pipeline.engines.engine import EngineError, NodeFailed
+from headrace.pipeline.engines.model import Model
+from headrace.pipeline.engines.onnx_model import OnnxModel
+from headrace.pipeline.engines.pieces import Piece
+from headrace.pipeline.engines.sessions import ONNX_RUNTIME_ERRORS, cpu_count, open_session
+from headrace.schemas.timings import OpTiming
+
+# On a CPU a piece is fastest while its tensors stay in cache.
+_PIECE_POSITIONS = 512
+_PIECE_BYTES = 4 << 20
+
+
+class OnnxRuntime:
+    def __init__(self) -> None:
+        self._sessions: WeakKeyDictionary[Model, Any] = WeakKeyDictionary()
+
+    def load(self, chain: Chain) -> "CpuProgram":
+        return CpuProgram(chain, [self._session(call.model) for call in chain.calls])
+
+    def _session(self, model: Model) -> Any:
+        if not isinstance(model, OnnxModel):
+            raise EngineError(f'model "{model.name}" is a TensorRT plan, which ONNX Runtime can\'t run')
+        if model not in self._sessions:
+            try:
+                self._sessions[model] = open_session(model.content, cpu_count() if model.version else 1)
+            except ONNX_RUNTIME_ERRORS as error:
+                raise EngineError(f'ONNX Runtime can\'t load model "{model.name}": {error}') from None
+        return self._sessions[model]
+
+
+class CpuProgram:
+    """Also its own runner: a session serves any number of threads."""
+
+    slack = 24
+
+    def __init__(self, chain: Chain, sessions: list[Any]) -> None:
+        self.chain = chain
+        needed = {*chain.outputs, *(ref for call in chain.calls for ref in call.reads.values())}
+        self._runs = [
+            (call, session, [name for name, ref in call.writes.items() if ref in needed] or list(call.writes))
+            for call, session in zip(chain.calls, sessions, strict=True)
+        ]
+
+    def capacity(self, length: int) -> tuple[int, int]:
+        rows = _PIECE_POSITIONS // length if length else _PIECE_BYTES // self.chain.row_bytes
+        return max(1, min(rows, self.chain.max_rows or rows)), length
+
+    def open(self, stack: ExitStack) -> Self:
+        return self
+
+    def run(self, pieces: Sequence[Piece]) -> list[OpTiming]:
+        timings = []
+        for piece in pieces:
+            tensors = {ref: piece.gather(ref) for ref in self.chain.inputs}
+            for call, session, names in self._runs:
+                start = time.time_ns()
+                try:
+                    arrays = session.run(names, {name: tensors[ref] for name, ref in call.reads.items()})
+                except ONNX_RUNTIME_ERRORS as error:
+                    raise NodeFailed(call.node, str(error)) from None
+                timings.append(OpTiming(call.node, call.op, call.stage, piece.count, start, time.time_ns()))
+                tensors.update(zip(map(call.writes.__getitem__, names), arrays, strict=True))
+            for ref in self.chain.outputs:
+                piece.store(ref, tensors[ref])
+        return timings

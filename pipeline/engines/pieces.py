@@ -1,0 +1,164 @@
+"""A batch cut into pieces that suit an engine, and put together again. Padding lives only here."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from headrace.pipeline.engines.chain import Chain
+from headrace.schemas.columns import Array, Column, Columns, ColumnType, Indices, Ragged
+from headrace.schemas.errors import Failure
+from headrace.schemas.tensors import read_rows
+
+Capacity: TypeAlias = Callable[[int], tuple[int, int]]
+
+
+def cut_sorted(
+    lengths: Indices, padded: bool, capacity: Capacity, slack: int
+) -> Iterator[tuple[int, int, int]]:
+    """Cut lengths that are sorted longest first into pieces: (start, end, the length to run at)."""
+    start = 0
+    while start < len(lengths):
+        rows, length = capacity(int(lengths[start]))
+        candidates = lengths[start : start + rows]
+        # A row joins while the padding that a shorter piece would save is worth less than a piece.
+        waste = np.cumsum(lengths[start] - candidates)
+        end = start + int(np.count_nonzero(waste <= (slack if padded else 0)))
+        yield start, end, length
+        start = end
+
+
+class Rows:
+    """A chain's columns for one batch."""
+
+    def __init__(self, chain: Chain, columns: Columns, count: int) -> None:
+        self.chain = chain
+        self.count = count
+        self.columns = {ref: _conform(ref, columns[ref], chain.types[ref], count) for ref in chain.inputs}
+        self._varying = [ref for ref in chain.inputs if chain.types[ref].varies]
+        #: Any one of the varying columns, all of which have the same offsets.
+        self.layout: Ragged | None = self.columns[self._varying[0]] if self._varying else None
+        #: For an output with a length of its own, a list of rows.
+        self.results: dict[str, Column] = {}
+
+    def misfits(self) -> dict[int, Failure]:
+        """The rows that the engines can't take."""
+        if self.layout is None:
+            return {}
+        first, lengths, limit = self._varying[0], self.layout.lengths, self.chain.max_length
+        node = self.chain.reader_of(first)
+        checks = [(lengths == 0, Failure("bad_request", f"{first} is empty", node))]
+        if limit:
+            checks.append((lengths > limit, Failure("too_large", f"{first} is longer than {limit}", node)))
+        for ref in self._varying[1:]:
+            unequal = Failure("bad_request", f"{first} and {ref} differ in length", self.chain.reader_of(ref))
+            checks.append((self.columns[ref].lengths != lengths, unequal))
+        return {row: failure for bad, failure in checks for row in np.flatnonzero(bad).tolist()}
+
+    def cut(self, capacity: Capacity, slack: int) -> list["Piece"]:
+        if self.layout is None:
+            size, _ = capacity(0)
+            return [
+                Piece(self, slice(start, min(start + size, self.count)), 0)
+                for start in range(0, self.count, size)
+            ]
+        lengths = self.layout.lengths
+        order = np.argsort(-lengths, kind="stable")
+        cuts = cut_sorted(lengths[order], self.chain.padded, capacity, slack)
+        return [Piece(self, order[start:end], length) for start, end, length in cuts]
+
+    def outputs(self) -> dict[str, Column]:
+        return {
+            ref: Ragged.from_rows(result, self.chain.types[ref].axis) if isinstance(result, list) else result
+            for ref, result in self.results.items()
+        }
+
+    def overflows(self) -> dict[int, Failure]:
+        """The rows that fp16 turned from finite numbers into NaN or infinity."""
+        failures: dict[int, Failure] = {}
+        for ref, column in self.outputs().items() if self.chain.half_precision else ():
+            if len(rows := _not_finite(column)):
+                excused = np.concatenate([_not_finite(given) for given in self.columns.values()])
+                message = f"{ref} overflowed in fp16; serve this model without precision: fp16"
+                failure = Failure("op_failed", message, ref.partition(".")[0])
+                failures |= dict.fromkeys(np.setdiff1d(rows, excused).tolist(), failure)
+        return failures
+
+
+class Piece:
+    """Some rows of a batch, as dense arrays of one length."""
+
+    def __init__(self, batch: Rows, rows: Indices | slice, length: int) -> None:
+        self.count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        self.length = length
+        self._batch = batch
+        self._rows = rows
+
+    @cached_property
+    def _real(self) -> tuple[Array, Indices]:
+        """Which positions of the dense form are real, and where those lie in a ragged column's values."""
+        layout, rows = self._batch.layout, self._rows
+        assert layout is not None and not isinstance(rows, slice)
+        lengths = layout.offsets[rows + 1] - layout.offsets[rows]
+        return np.arange(self.length) < lengths[:, np.newaxis], layout.positions(rows)
+
+    def shape_of(self, ref: str) -> tuple[int, ...]:
+        return self.count, *self._batch.chain.types[ref].shape_at(self.length)
+
+    def gather(self, ref: str, out: Array | None = None) -> Array:
+        column, kind = self._batch.columns[ref], self._batch.chain.types[ref]
+        if not kind.varies:
+            if out is None:
+                return np.ascontiguousarray(column[self._rows])
+            np.copyto(out, column[self._rows])
+            return out
+        if out is None:
+            out = np.empty(self.shape_of(ref), kind.dtype)
+        real, positions = self._real
+        out.fill(kind.padding)
+        _length_second(out, kind)[real] = column.values[positions]
+        return out
+
+    def store(self, ref: str, array: Array) -> None:
+        """Copy an output's rows to their places in the batch, without their padding."""
+        batch, kind = self._batch, self._batch.chain.types[ref]
+        if kind.varies and kind.lengths not in batch.chain.lengths:
+            rows = batch.results.setdefault(ref, [None] * batch.count)
+            for row, values in zip(np.arange(batch.count)[self._rows].tolist(), array.copy(), strict=True):
+                rows[row] = values
+            return
+        if array.shape != self.shape_of(ref):
+            raise ValueError(
+                f"{ref} should have the shape {list(self.shape_of(ref))}, not {list(array.shape)}"
+            )
+        if not kind.varies:
+            if ref not in batch.results:
+                batch.results[ref] = np.empty((batch.count, *kind.shape), kind.dtype)
+            batch.results[ref][self._rows] = array
+            return
+        array = _length_second(array, kind)
+        if ref not in batch.results:
+            assert batch.layout is not None
+            values = np.empty((len(batch.layout.values), *array.shape[2:]), kind.dtype)
+            batch.results[ref] = Ragged(values, batch.layout.offsets.copy(), kind.axis)
+        real, positions = self._real
+        batch.results[ref].values[positions] = array[real]
+
+
+def _length_second(array: Array, kind: ColumnType) -> Array:
+    return np.moveaxis(array, kind.axis + 1, 1) if kind.axis else array
+
+
+def _conform(ref: str, column: Column, kind: ColumnType, rows: int) -> Column:
+    """A column from an op that declares no types may need converting, or may not fit at all."""
+    try:
+        return read_rows(column, kind, rows)
+    except ValueError as error:
+        raise ValueError(f"the model takes {ref} as {kind}: {error}") from None
+
+
+def _not_finite(column: Column) -> Indices:
+    values = column.values if isinstance(column, Ragged) else column
+    bad = np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
+    return column.offsets.searchsorted(bad, side="right") - 1 if isinstance(column, Ragged) else bad

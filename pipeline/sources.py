@@ -1,0 +1,66 @@
+"""Files that a service names: beside its file, or on the Hugging Face Hub."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from headrace.schemas.errors import HeadraceError
+
+log = logging.getLogger(__name__)
+
+
+class DownloadError(HeadraceError):
+    pass
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    #: The commit of a file from the Hub, and "1" for any other.
+    version: str = "1"
+    repository: str | None = None
+    path_in_repository: PurePosixPath = PurePosixPath()
+
+    def sibling(self, name: str) -> "File":
+        """A file in the same folder and version. Raises `ValueError` if there is none."""
+        if self.repository is None:
+            return _local(self.path.parent / name)
+        return _from_hub(self.repository, self.path_in_repository.parent / name, self.version)
+
+
+def locate(source: str, folder: Path) -> File:
+    """Raises `ValueError` for a file that does not exist, and `DownloadError` for one out of reach."""
+    if "://" not in source:
+        return _local(folder / source)
+    if match := re.fullmatch(r"hf://([\w.-]+/[\w.-]+)/(.+)", source):
+        return _from_hub(match[1], PurePosixPath(match[2]), None)
+    raise ValueError("expected a path, or hf://OWNER/REPO/PATH")
+
+
+def _local(path: Path) -> File:
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file")
+    return File(path)
+
+
+def _from_hub(repository: str, name: PurePosixPath, revision: str | None) -> File:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    address = f"hf://{repository}/{name}"
+    # A copy on disk is used without asking the Hub, so a restart needs no network.
+    found = try_to_load_from_cache(repository, str(name), revision=revision)
+    if not isinstance(found, str):
+        log.info("downloading", extra={"source": address})
+        try:
+            found = hf_hub_download(repository, str(name), revision=revision)
+        except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError):
+            raise ValueError(f"the Hub has no {address}; for a private one, set HF_TOKEN") from None
+        except Exception as error:
+            raise DownloadError(
+                f"could not download {address} ({type(error.__cause__ or error).__name__}). Check that this "
+                "machine reaches huggingface.co and has disk space, set HF_ENDPOINT to a mirror, or copy "
+                "~/.cache/huggingface from a machine that has the file."
+            ) from error
+    path = Path(found)
+    return File(path, path.parents[len(name.parts) - 1].name, repository, name)

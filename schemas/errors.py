@@ -1,0 +1,60 @@
+"""Errors that users meet, and the codes that failed requests carry."""
+
+import difflib
+from collections.abc import Iterable
+from typing import ClassVar, Literal
+
+import msgspec
+
+Code = Literal["bad_request", "too_large", "wrong_variant", "expired", "op_failed", "timeout", "poison"]
+
+_MAX_MESSAGE_CHARACTERS = 500
+
+
+class HeadraceError(Exception):
+    """A failure whose message says all that a user needs, so commands print no traceback for it."""
+
+    exit_status: ClassVar[int] = 1
+
+
+class ServiceError(HeadraceError):
+    """A mistake in the service file, or in how a command was called."""
+
+    exit_status = 2
+
+
+class Failure(msgspec.Struct, omit_defaults=True):
+    """The `error` of a result."""
+
+    code: Code
+    message: str
+    op: str | None = None
+    row: int | None = None
+
+    def __post_init__(self) -> None:
+        # Messages may quote a request, and travel in headers: keep them short and encodable.
+        self.message = self.message[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+
+
+class RequestError(HeadraceError):
+    """A request, or one row of it, failed."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+        self.code = failure.code
+        self.op = failure.op
+        self.row = failure.row
+
+    def __str__(self) -> str:
+        op = "" if self.op is None else f' in "{self.op}"'
+        row = "" if self.row is None else f" at row {self.row}"
+        return f"{self.code}{op}{row}: {self.failure.message}"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    names = {candidate.lower(): candidate for candidate in known}
+    if nearest := difflib.get_close_matches(name.lower(), names, n=1):
+        return f'did you mean "{names[nearest[0]]}"?'
+    return f"choose from {', '.join(sorted(names.values()))}" if names else "there are none"

@@ -1,0 +1,229 @@
+"""Request messages, decoded many at a time into columns."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from operator import attrgetter
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from headrace.schemas.columns import Column, Indices, concatenate, take
+from headrace.schemas.errors import Failure, suggest
+from headrace.schemas.inputs import bulk_reader, read_input, read_inputs
+from headrace.schemas.service_file import WorkflowSpec
+from headrace.schemas.tensors import to_tensor
+
+MAX_ROWS = 100_000
+MAX_ID_CHARACTERS = 1024
+
+Id = Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARACTERS)]
+
+_JSON_START = re.compile(rb"[ \t\r\n]*\{")
+# RecursionError is msgspec's answer to deep nesting, and TypeError to a map key that can't be hashed.
+_UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, OverflowError)
+# Below this many values, halving in search of an unusual one costs more than reading each alone.
+_FEW = 4
+
+
+class Request(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    inputs: Any
+    id: Id | None = None
+    rows: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    outputs: list[str] | None = None
+    deadline: float | None = None
+    trace: bool | None = None
+    variant: str | None = None
+    workflow: Any = None
+    reply_to: str | None = None
+
+
+class _Named(msgspec.Struct):
+    id: Id | None = None
+
+
+_OPTIONS = attrgetter("rows", "outputs", "deadline", "trace", "variant", "workflow", "reply_to")
+_NO_OPTIONS = _OPTIONS(Request(None))
+
+
+def encode_request(request: Request, workflow: WorkflowSpec) -> bytes:
+    """msgpack, with the caller's inputs checked and in their fastest form. Raises `RequestError`."""
+    inputs = {}
+    for name, column in read_inputs(request.inputs, workflow.inputs, request.rows).items():
+        value = column[0] if request.rows is None or workflow.inputs[name].shared else column
+        if workflow.inputs[name].type.numeric:
+            tensor = to_tensor(value, json=False)
+            value = tensor.data if tensor.offsets is None else tensor
+        inputs[name] = value
+    return msgspec.msgpack.encode(msgspec.structs.replace(request, inputs=inputs))
+
+
+@dataclass
+class Requests:
+    """A batch of decoded messages. Everything but `columns` is indexed by message."""
+
+    ids: list[str]
+    json: list[bool]
+    failures: dict[int, Failure] = field(default_factory=dict)
+    #: The requests whose result has a form of its own: those with `rows`, `outputs` or `trace`.
+    shaped: dict[int, Request] = field(default_factory=dict)
+    columns: dict[str, Column] = field(default_factory=dict)
+    #: For each row of `columns`, its message. Failed messages have no rows.
+    owners: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+
+
+class RequestDecoder:
+    """Decodes the requests that one variant serves."""
+
+    def __init__(self, workflow: WorkflowSpec, variant: str) -> None:
+        self._workflow = workflow
+        self._variant = variant
+        self._attributes = {name: f"input_{index}" for index, name in enumerate(workflow.inputs)}
+        self._bulk = {name: bulk_reader(spec.type) for name, spec in workflow.inputs.items()}
+        inputs = msgspec.defstruct(
+            "Inputs",
+            list(self._attributes.values()),
+            rename={attribute: name for name, attribute in self._attributes.items()},
+            forbid_unknown_fields=True,
+            gc=False,
+        )
+        request = msgspec.defstruct("Request", [("inputs", inputs)], bases=(Request,))
+        self._decoders: tuple[Callable[[Any], Any], ...] = (
+            msgspec.msgpack.Decoder(request).decode,
+            msgspec.json.Decoder(request).decode,
+        )
+
+    def decode(
+        self, values: Sequence[bytes | None], default_id: Callable[[int], str], now_ms: float
+    ) -> Requests:
+        messages, json, failures = self._parse(values)
+        ids = list(map(attrgetter("id"), messages))
+        if None in ids:
+            ids = [default_id(index) if given is None else given for index, given in enumerate(ids)]
+        batch = Requests(ids, json, failures)
+        counts = np.ones(len(messages), np.int64)
+        for index in compress(range(len(messages)), map(_NO_OPTIONS.__ne__, map(_OPTIONS, messages))):
+            message = messages[index]
+            if refusal := self._refusal(message, now_ms):
+                failures[index] = refusal
+            elif message.rows or message.outputs is not None or message.trace:
+                batch.shaped[index] = message
+                counts[index] = message.rows or 1
+        self._read_columns(batch, messages, counts)
+        return batch
+
+    def _parse(self, values: Sequence[bytes | None]) -> tuple[list[Request], list[bool], dict[int, Failure]]:
+        messages: list[Request] = []
+        encodings: list[bool] = []
+        failures = {}
+        remaining, json = iter(values), False
+        while len(messages) < len(values):
+            try:
+                # `extend` keeps what it took before an error, so only the odd message costs a Python step.
+                messages.extend(map(self._decoders[json], remaining))
+            except _UNDECODABLE:
+                encodings += [json] * (len(messages) - len(encodings))
+                value = values[len(messages)] or b""
+                json = bool(_JSON_START.match(value))
+                try:
+                    messages.append(self._decoders[json](value))
+                except _UNDECODABLE as error:
+                    failures[len(messages)] = Failure("bad_request", self._explain(value, error))
+                    messages.append(Request(None, _salvage_id(value, json)))
+            encodings += [json] * (len(messages) - len(encodings))
+        return messages, encodings, failures
+
+    def _explain(self, value: bytes, error: Exception) -> str:
+        if not value:
+            return "the message is empty"
+        if isinstance(error, RecursionError):
+            return "the message is nested too deeply"
+        if not isinstance(error, msgspec.ValidationError):
+            return f"the message is not a valid msgpack map or JSON object: {error}"
+        problem, _, place = str(error).partition(" - at `$")
+        place = place.strip(".`")
+        if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+            known = self._workflow.inputs if place else Request.__struct_fields__
+            name = unknown[1][:100]
+            return f'unknown {"input" if place else "field"} "{name}"; {suggest(name, known)}'
+        if missing := re.match(r"Object missing required field `(.*)`", problem):
+            return f"{place}{'.' if place else ''}{missing[1]}: is missing"
+        return f"{place or 'the message is not a msgpack map or a JSON object'}: {problem}"
+
+    def _refusal(self, message: Request, now_ms: float) -> Failure | None:
+        if message.deadline is not None and message.deadline < now_ms:
+            return Failure("expired", "the deadline passed before the request could run")
+        if message.variant not in (None, self._variant):
+            return Failure("wrong_variant", f'this partition is served by "{self._variant}"')
+        if message.rows and message.rows > MAX_ROWS:
+            return Failure("too_large", f"rows: at most {MAX_ROWS:,} are allowed, got {message.rows:,}")
+        if message.workflow is not None or message.reply_to is not None:
+            name = "workflow" if message.reply_to is None else "reply_to"
+            return Failure("bad_request", f"{name}: this endpoint does not allow it")
+        for name in message.outputs or ():
+            if name not in self._workflow.outputs:
+                hint = suggest(name[:100], self._workflow.outputs)
+                return Failure("bad_request", f'outputs: no output "{name[:100]}"; {hint}')
+        return None
+
+    def _read_columns(self, batch: Requests, messages: list[Request], counts: Indices) -> None:
+        def standing() -> Indices:
+            counts[list(batch.failures)] = 0
+            return np.flatnonzero(counts)
+
+        owners = {}
+        # A shared input is repeated `rows` times, so it waits until the others have borne that number out.
+        for name in sorted(self._workflow.inputs, key=lambda name: self._workflow.inputs[name].shared):
+            indices = standing()
+            wanted = take(messages, indices) if batch.failures else messages
+            values = list(map(attrgetter(f"inputs.{self._attributes[name]}"), wanted))
+            many = (
+                np.isin(indices, [index for index, own in batch.shaped.items() if own.rows])
+                if batch.shaped
+                else None
+            )
+            if parts := self._read(batch, name, values, indices, many):
+                batch.columns[name] = concatenate(parts)
+                indices = standing()
+                owners[name] = np.repeat(indices, counts[indices])
+        indices = standing()
+        batch.owners = np.repeat(indices, counts[indices])
+        for name, rows in owners.items():
+            if len(rows) != len(batch.owners):
+                batch.columns[name] = take(batch.columns[name], np.flatnonzero(counts[rows]))
+
+    def _read(
+        self, batch: Requests, name: str, values: list[Any], indices: Indices, many: Any
+    ) -> list[Column]:
+        """Read in bulk, halving around the values that need a closer look."""
+        if values and (many is None or not many.any()):
+            try:
+                return [self._bulk[name](values)]
+            except ValueError:
+                pass
+        if len(values) > _FEW:
+            middle = len(values) // 2
+            return [
+                part
+                for half in (slice(middle), slice(middle, None))
+                for part in self._read(
+                    batch, name, values[half], indices[half], None if many is None else many[half]
+                )
+            ]
+        parts = []
+        for index, value in zip(indices.tolist(), values, strict=True):
+            rows = batch.shaped[index].rows if index in batch.shaped else None
+            try:
+                parts.append(read_input(value, self._workflow.inputs[name], rows, batch.json[index]))
+            except ValueError as error:
+                batch.failures[index] = Failure("bad_request", f"inputs.{name}: {error}")
+        return parts
+
+
+def _salvage_id(value: bytes, json: bool) -> str | None:
+    try:
+        return (msgspec.json.decode if json else msgspec.msgpack.decode)(value, type=_Named).id
+    except _UNDECODABLE:
+        return None

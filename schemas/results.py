@@ -1,0 +1,136 @@
+"""Result messages: encoded many at a time from columns, and decoded one at a time."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from headrace.schemas.columns import Column, Columns, Indices, Ragged, take
+from headrace.schemas.errors import Failure
+from headrace.schemas.requests import Requests
+from headrace.schemas.tensors import Tensor, from_tensor, json_numbers, to_tensor
+from headrace.schemas.timings import Timings
+
+_ENCODERS = (msgspec.msgpack.Encoder().encode, msgspec.json.Encoder().encode)
+
+
+class Result(msgspec.Struct, omit_defaults=True, gc=False):
+    """The answer to one request. It has either `outputs` or `error`."""
+
+    id: str
+    variant: str
+    batch: str | None = None
+    models: dict[str, str] | None = None
+    outputs: Any = None
+    error: Failure | None = None
+    timings: Timings | None = None
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What running a batch of `Requests` gave."""
+
+    columns: Columns
+    #: The rows that `columns` hold, in order: those that did not fail.
+    rows: Indices
+    failures: Mapping[int, Failure]
+    timings: Timings
+
+
+class ResultEncoder:
+    """Encodes the results of one variant."""
+
+    def __init__(self, outputs: Iterable[str], variant: str, models: Mapping[str, str]) -> None:
+        names = {f"output_{index}": name for index, name in enumerate(outputs)}
+        self._names = list(names.values())
+        self._outputs = msgspec.defstruct("Outputs", list(names), rename=names, gc=False)
+        self._variant = variant
+        self._models = dict(models)
+
+    def encode(self, requests: Requests, answers: Answers) -> list[bytes]:
+        """One message for each request. Requests with a failed row are added to `requests.failures`."""
+        for row in sorted(answers.failures):
+            index, failure = int(requests.owners[row]), answers.failures[row]
+            if index in requests.shaped and requests.shaped[index].rows:
+                failure = msgspec.structs.replace(failure, row=row - int(requests.owners.searchsorted(index)))
+            requests.failures.setdefault(index, failure)
+        owners = requests.owners[answers.rows]
+        if not requests.failures and not requests.shaped and len(set(requests.json)) == 1:
+            return self._plain(requests.ids, answers.columns, answers.timings.batch, requests.json[0])
+
+        messages = np.empty(len(requests.ids), object)
+        plain = ~np.isin(owners, [*requests.failures, *requests.shaped])
+        encodings = np.array(requests.json)[owners]
+        for json in (False, True):
+            rows = np.flatnonzero(plain & (encodings == json))
+            if len(rows):
+                columns = {name: take(column, rows) for name, column in answers.columns.items()}
+                ids = take(requests.ids, owners[rows])
+                messages[owners[rows]] = np.array(
+                    self._plain(ids, columns, answers.timings.batch, json), object
+                )
+        for index in requests.shaped.keys() - requests.failures.keys():
+            rows = np.arange(*owners.searchsorted([index, index + 1]))
+            messages[index] = self._shaped(requests, index, answers, rows)
+        for index, failure in requests.failures.items():
+            messages[index] = self.error(requests, index, failure)
+        encoded: list[bytes] = messages.tolist()
+        return encoded
+
+    def error(self, requests: Requests, index: int, failure: Failure) -> bytes:
+        return _ENCODERS[requests.json[index]](Result(requests.ids[index], self._variant, error=failure))
+
+    def _plain(self, ids: list[str], columns: Columns, batch: str, json: bool) -> list[bytes]:
+        outputs = map(self._outputs, *(_each_row(columns[name], json) for name in self._names))
+        results = map(Result, ids, repeat(self._variant), repeat(batch), repeat(self._models), outputs)
+        return list(map(_ENCODERS[json], results))
+
+    def _shaped(self, requests: Requests, index: int, answers: Answers, rows: Indices) -> bytes:
+        request, json = requests.shaped[index], requests.json[index]
+        outputs = {}
+        for name in self._names if request.outputs is None else request.outputs:
+            column = take(answers.columns[name], rows)
+            outputs[name] = _all_rows(column, json) if request.rows else next(iter(_each_row(column, json)))
+        own_id = requests.ids[index]
+        # A trace names no other caller's request.
+        timings = msgspec.structs.replace(answers.timings, ids=[own_id]) if request.trace else None
+        result = Result(own_id, self._variant, answers.timings.batch, self._models, outputs, timings=timings)
+        return _ENCODERS[json](result)
+
+
+def _each_row(column: Column, json: bool) -> Iterable[Any]:
+    if isinstance(column, Ragged):
+        return map(to_tensor, column, repeat(json))
+    if not isinstance(column, np.ndarray):
+        return list(column)
+    flat = np.ascontiguousarray(column, column.dtype.newbyteorder("<")).reshape(len(column), -1)
+    if json:
+        data = json_numbers(flat)
+    else:
+        data = flat.view(f"V{flat[0].nbytes}").ravel().tolist() if flat.size else [b""] * len(flat)
+    return map(Tensor, repeat(column.dtype.name), repeat(column.shape[1:]), data)
+
+
+def _all_rows(column: Column, json: bool) -> Any:
+    if isinstance(column, Ragged) and len(set(column.lengths.tolist())) == 1:
+        column = np.stack(list(column))
+    return to_tensor(column, json) if isinstance(column, np.ndarray | Ragged) else column
+
+
+_decode = msgspec.msgpack.Decoder(Result).decode
+
+
+def decode_result(value: bytes) -> Result:
+    """A msgpack result, with its outputs still in their wire form. Raises `msgspec.DecodeError`."""
+    return _decode(value)
+
+
+def read_outputs(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A decoded result's tensors as arrays."""
+    return {
+        name: from_tensor(msgspec.convert(value, Tensor), json=False) if isinstance(value, dict) else value
+        for name, value in outputs.items()
+    }

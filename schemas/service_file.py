@@ -1,0 +1,201 @@
+"""The keys of a service file, as they are written. Field docstrings become the JSON Schema's help."""
+
+import re
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from headrace.schemas.columns import NUMERIC_DTYPES, ColumnType
+from headrace.schemas.errors import suggest
+
+BackendName: TypeAlias = Literal["tensorrt", "onnxruntime"]
+
+_MAX_PARTITION = 100_000
+_DTYPES = ("str", "bytes", *NUMERIC_DTYPES)
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,62}", value):
+        raise ValueError("a name is 1 to 63 letters, digits, underscores and hyphens")
+    return value
+
+
+def _topic(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", value):
+        raise ValueError("a topic's name is 1 to 249 letters, digits, dots, underscores and hyphens")
+    return value
+
+
+def _dtype(value: str) -> str:
+    if value not in _DTYPES:
+        raise ValueError(f'unknown type "{value}"; {suggest(value, _DTYPES)}')
+    return value
+
+
+def _brokers(value: object) -> object:
+    addresses = value.split(",") if isinstance(value, str) else value
+    if not isinstance(addresses, list) or not addresses:
+        raise ValueError("expected HOST:PORT, or several")
+    addresses = [str(address).strip() for address in addresses]
+    if not all(re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?", address) for address in addresses):
+        raise ValueError("expected HOST:PORT, or several, with no scheme")
+    return addresses
+
+
+def _partitions(value: object) -> object:
+    numbers: set[int] = set()
+    for part in value if isinstance(value, list) else str(value).split(","):
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", str(part))
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MAX_PARTITION:
+            raise ValueError(f'"{part}" is not a partition or a range; write 3, 0-4 or [0, 2, 5-7]')
+        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    if not numbers:
+        raise ValueError("name at least one partition")
+    return numbers
+
+
+def _reads(value: object) -> object:
+    pairs = isinstance(value, dict) and all(isinstance(source, str) for source in value.values())
+    if not value or not (pairs or isinstance(value, str)):
+        raise ValueError("expected a node's name, or a mapping such as {x: NODE.OUTPUT}")
+    return value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Topic = Annotated[str, AfterValidator(_topic)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+
+class KafkaSpec(Section):
+    brokers: Annotated[tuple[str, ...], BeforeValidator(_brokers, str | list[str])] = ("localhost:9092",)
+    """HOST:PORT, as a list or separated by commas."""
+    session_timeout_ms: Annotated[int, Field(ge=1000)] = 10_000
+    """How long the group waits for a silent worker before it moves that worker's partitions."""
+
+
+class WorkerSpec(Section):
+    threads: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Batches run at once. The default is 2 on the CPU and 4 on a GPU."""
+    gpu: Annotated[int, Field(ge=0)] = 0
+    """The index of the GPU to use."""
+    plan_cache: str | None = None
+    """The folder of built engines. The default is ~/.cache/headrace/plans."""
+    max_waiting_bytes: Annotated[int, Field(ge=1 << 16)] = 32 << 20
+    """Memory for requests that are fetched and not yet in a batch."""
+    drain_timeout_s: Annotated[float, Field(gt=0, le=240)] = 25
+    """How long batches in flight may take to finish after SIGTERM."""
+
+
+class ModelSpec(Section):
+    source: str
+    """hf://OWNER/REPO/PATH, or an .onnx or .plan file relative to the service file."""
+    precision: Literal["fp16", "fp32"] | None = None
+    """On TensorRT. The default is the model's own, with TF32; fp32 switches TF32 off."""
+    backend: BackendName | None = None
+    """Overrides the worker's backend for this model."""
+    max_rows: Count | None = None
+    """The most rows that the model is given at once."""
+    max_length: Count | None = None
+    """The longest row that the model takes, where a length varies."""
+    tolerance: Annotated[float, Field(gt=0)] = 0.02
+    """How far a row from TensorRT may lie from ONNX Runtime's, as a relative error."""
+
+
+class InputSpec(Section):
+    dtype: Annotated[str, AfterValidator(_dtype)]
+    """str, bytes or a numpy dtype name."""
+    shape: tuple[Annotated[int, Field(ge=-1)], ...] = ()
+    """One row's shape, with -1 for at most one length that varies."""
+    shared: bool = False
+    """Sent once for all the rows of a request."""
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> "InputSpec":
+        if self.shape.count(-1) > 1 or 0 in self.shape:
+            raise ValueError("a shape holds positive sizes and at most one -1")
+        if self.shape and self.dtype not in NUMERIC_DTYPES:
+            raise ValueError(f"{self.dtype} takes no shape")
+        return self
+
+    @property
+    def type(self) -> ColumnType:
+        return ColumnType(self.dtype, self.shape)
+
+
+def _input(value: object) -> object:
+    return {"dtype": value} if isinstance(value, str) else value
+
+
+class NodeSpec(Section):
+    op: str
+    """A built-in op, or one that a plugin registers."""
+    reads: Annotated[dict[str, str] | str, BeforeValidator(_reads)]
+    """{INPUT: NODE.OUTPUT}, or one node whose outputs are matched by name."""
+    config: dict[str, Any] = {}
+    """The op's options."""
+
+
+class WorkflowSpec(Section):
+    inputs: dict[str, Annotated[InputSpec, BeforeValidator(_input, str | InputSpec)]] = Field(min_length=1)
+    """What one row of a request holds."""
+    nodes: dict[Name, NodeSpec] = Field(min_length=1)
+    outputs: dict[str, str] = Field(min_length=1)
+    """{NAME: NODE.OUTPUT}"""
+
+
+class BatchSpec(Section):
+    max_rows: Count = 4096
+    """The most requests in a batch. A request with `rows` counts once."""
+    max_bytes: Count = 16 << 20
+    """The most request bytes in a batch. A larger request runs alone."""
+    max_wait_ms: Annotated[float, Field(ge=0, le=60_000)] = 0
+    """How long a request may wait for others to fill its batch."""
+
+
+class VariantSettings(Section):
+    workflow: str | None = None
+    timeout_ms: Count = 30_000
+    """How long a client waits for a result."""
+    batch: BatchSpec = Field(default_factory=BatchSpec)
+
+
+class VariantSpec(VariantSettings):
+    partitions: (
+        Annotated[frozenset[int], BeforeValidator(_partitions, int | str | list[int | str])] | None
+    ) = None
+    """The partitions tagged with this variant: 3, 0-4 or [0, 2, 5-7]. The default is all untagged ones."""
+
+
+class TopicsSpec(Section):
+    requests: Topic | None = None
+    results: Topic | None = None
+    timings: Topic | None = None
+    dead_letters: Topic | None = None
+
+
+class EndpointSpec(VariantSettings):
+    defaults: VariantSettings = Field(default_factory=VariantSettings)
+    """Merged, key by key, under each variant."""
+    variants: dict[Name, VariantSpec] = {}
+    topics: TopicsSpec = Field(default_factory=TopicsSpec)
+    """The defaults are NAME.ENDPOINT.requests, .results, .timings and .dead-letters."""
+    keep_headers: tuple[str, ...] = ()
+    """Request headers that results repeat, besides tracing and correlation headers."""
+
+
+class ServiceFile(Section):
+    """A Headrace service."""
+
+    name: Name
+    """Also the consumer group."""
+    kafka: KafkaSpec = Field(default_factory=KafkaSpec)
+    worker: WorkerSpec = Field(default_factory=WorkerSpec)
+    plugins: tuple[str, ...] = ()
+    """Python files beside the service file, or module names, that register ops."""
+    models: dict[Name, ModelSpec] = {}
+    workflows: dict[Name, WorkflowSpec] = Field(min_length=1)
+    endpoints: dict[Name, EndpointSpec] = {}

@@ -1,0 +1,58 @@
+"""The record of where one batch's time went. All times are Unix nanoseconds."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+
+class OpTiming(msgspec.Struct, omit_defaults=True, gc=False):
+    """One run of a node, on a whole batch or on a piece of it."""
+
+    name: str
+    op: str
+    stage: int
+    rows: int
+    start_ns: int
+    end_ns: int
+    device_ns: int | None = None
+    marks: dict[str, int] = {}
+    counts: dict[str, int] = {}
+
+
+class StageTiming(msgspec.Struct):
+    stage: int
+    start_ns: int
+    end_ns: int
+
+
+class Timings(msgspec.Struct):
+    batch: str
+    service: str
+    endpoint: str
+    variant: str
+    workflow: str
+    worker: str
+    ids: list[str]
+    rows: int
+    queue_ns: int
+    stages: list[StageTiming]
+    ops: list[OpTiming]
+
+    def encode(self, max_bytes: int) -> list[bytes]:
+        """One record, or several that divide the ids and ops between them where one would be too large."""
+        whole = msgspec.msgpack.encode(self)
+        if len(whole) <= max_bytes or max(len(self.ids), len(self.ops)) <= 1:
+            return [whole]
+        ids, ops = len(self.ids) // 2, len(self.ops) // 2
+        first = msgspec.structs.replace(self, ids=self.ids[:ids], ops=self.ops[:ops])
+        second = msgspec.structs.replace(self, ids=self.ids[ids:], ops=self.ops[ops:])
+        return first.encode(max_bytes) + second.encode(max_bytes)
+
+
+def stage_timings(ops: Iterable[OpTiming]) -> list[StageTiming]:
+    stages: dict[int, StageTiming] = {}
+    for op in ops:
+        stage = stages.setdefault(op.stage, StageTiming(op.stage, op.start_ns, op.end_ns))
+        stage.start_ns = min(stage.start_ns, op.start_ns)
+        stage.end_ns = max(stage.end_ns, op.end_ns)
+    return [stages[number] for number in sorted(stages)]

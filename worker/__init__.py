@@ -1,0 +1,1 @@
+"""The Kafka loop, delivery, health and the command line."""

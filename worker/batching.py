@@ -1,0 +1,133 @@
+"""What goes into the next batch. Nothing here does I/O or reads a clock."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from headrace.schemas.columns import Indices
+from headrace.schemas.service_file import BatchSpec
+
+#: What Python's objects add to each fetched record.
+RECORD_OVERHEAD_BYTES = 400
+# Long enough to sort many rows by length, short enough to drain quickly.
+_TARGET_NS = 500_000_000
+_GROWTH = 8
+# A batch draws on about this many partitions: fewer would let a backlog starve the rest, and each costs a send.
+_RUNS = 4
+
+
+@dataclass
+class Run:
+    """Consecutive records of one partition."""
+
+    partition: Any
+    records: list[Any]
+    #: The bytes of the records up to and including each.
+    ends: Indices
+    fetched_ns: int
+
+    @classmethod
+    def of(cls, partition: Any, records: list[Any], now_ns: int) -> "Run":
+        values, keys = (
+            np.fromiter(map(attrgetter(size), records), np.int64, len(records)).clip(0)
+            for size in ("serialized_value_size", "serialized_key_size")
+        )
+        header_parts = chain.from_iterable(chain.from_iterable(map(attrgetter("headers"), records)))
+        headers = sum(map(len, filter(None, header_parts)))
+        return cls(partition, records, np.cumsum(values + keys + headers // len(records)), now_ns)
+
+    @property
+    def bytes(self) -> int:
+        return int(self.ends[-1])
+
+    @property
+    def end_offset(self) -> int:
+        return int(self.records[-1].offset) + 1
+
+    def split(self, count: int) -> tuple["Run", "Run"]:
+        head = Run(self.partition, self.records[:count], self.ends[:count], self.fetched_ns)
+        return head, Run(
+            self.partition, self.records[count:], self.ends[count:] - head.bytes, self.fetched_ns
+        )
+
+
+class Backlog:
+    """One variant's waiting requests. Batches are sized from how long earlier ones took."""
+
+    def __init__(self, spec: BatchSpec) -> None:
+        self._spec = spec
+        self._waiting: dict[Any, deque[Run]] = {}
+        self._memory: dict[Any, int] = {}
+        self._rows = self._bytes = 0
+        # Nothing is known yet of what a request costs.
+        self._max_rows, self._max_bytes = 1.0, float(spec.max_bytes)
+        self._fastest_ns = 0
+
+    def add(self, run: Run) -> None:
+        self._waiting.setdefault(run.partition, deque()).append(run)
+        self._count(run, 1)
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._memory.clear()
+        self._rows = self._bytes = 0
+
+    def memory_of(self, partition: Any) -> int:
+        return self._memory.get(partition, 0)
+
+    def ready_at(self) -> int | None:
+        """When the next batch is due, or None with nothing waiting."""
+        if not self._waiting:
+            return None
+        if (
+            self._rows >= self._spec.max_rows
+            or self._bytes >= self._spec.max_bytes
+            or not self._spec.max_wait_ms
+        ):
+            return 0
+        return min(runs[0].fetched_ns for runs in self._waiting.values()) + int(self._spec.max_wait_ms * 1e6)
+
+    def take(self) -> list[Run]:
+        """Partitions take turns. Each one's runs are in order, and a batch is never empty."""
+        rows, room = int(self._max_rows), int(self._max_bytes)
+        share = -(-rows // _RUNS)
+        batch: list[Run] = []
+        while self._waiting and rows:
+            partition = next(iter(self._waiting))
+            runs = self._waiting[partition]
+            fitting = int(runs[0].ends.searchsorted(room, side="right"))
+            count = min(fitting, rows, share if len(self._waiting) > 1 else rows) or (0 if batch else 1)
+            if not count:
+                break
+            run = runs.popleft()
+            if count < len(run.records):
+                run, rest = run.split(count)
+                runs.appendleft(rest)
+            del self._waiting[partition]
+            if runs:
+                self._waiting[partition] = runs
+            self._count(run, -1)
+            batch.append(run)
+            rows, room = rows - len(run.records), room - run.bytes
+        return batch
+
+    def observe(self, rows: int, size: int, took_ns: int) -> None:
+        """`took_ns` is 0 for a batch whose requests were all refused."""
+        # An op with a large cost for each call would otherwise be driven down to one row a batch.
+        self._fastest_ns = min(self._fastest_ns or took_ns, took_ns or self._fastest_ns)
+        scale = max(_TARGET_NS, 4 * self._fastest_ns) / max(took_ns, 1)
+        if scale < 1:
+            self._max_rows, self._max_bytes = max(1.0, rows * scale), size * scale
+        else:
+            self._max_rows = min(max(self._max_rows, rows * min(scale, _GROWTH)), self._spec.max_rows)
+            self._max_bytes = min(max(self._max_bytes, size * scale), self._spec.max_bytes)
+
+    def _count(self, run: Run, sign: int) -> None:
+        self._rows += sign * len(run.records)
+        self._bytes += sign * run.bytes
+        memory = run.bytes + RECORD_OVERHEAD_BYTES * len(run.records)
+        self._memory[run.partition] = self.memory_of(run.partition) + sign * memory

@@ -1,0 +1,148 @@
+"""The command line. Each command imports its code when it runs, so that `--help` is instant."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="A streaming inference worker: Kafka in, a DAG on TensorRT, results and per-op timings out.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+class Backend(StrEnum):
+    auto = "auto"
+    tensorrt = "tensorrt"
+    onnxruntime = "onnxruntime"
+
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The service file.")]
+BackendOption = Annotated[Backend, typer.Option(help="auto takes TensorRT where it and a GPU are present.")]
+Gpu = Annotated[int | None, typer.Option(min=0, help="The GPU's index. Overrides worker.gpu.")]
+
+
+@app.command()
+def demo(
+    query: Annotated[str | None, typer.Option(help="A sentence of your own to search for.")] = None,
+    backend: BackendOption = Backend.auto,
+) -> None:
+    """Embed real text through an embedded broker, and show results and timings."""
+    from headrace.worker.commands.demo import demo
+
+    demo(query, backend.value)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a small working service with one custom op, to edit."""
+    from headrace.worker.commands.init import init
+
+    init(folder)
+
+
+@app.command()
+def broker() -> None:
+    """Run the embedded broker for local work, and print its address."""
+    from headrace.worker.commands.broker import broker
+
+    broker()
+
+
+@app.command()
+def check(file: File) -> None:
+    """Validate a service without Kafka or a GPU, and print its stages."""
+    from headrace.worker.commands.check import check
+
+    check(file)
+
+
+@app.command()
+def schema() -> None:
+    """Print the service file's JSON Schema, for editors."""
+    import json
+
+    from headrace.schemas.service_file import ServiceFile
+
+    print(json.dumps(ServiceFile.model_json_schema(), indent=2))
+
+
+@app.command()
+def topics(
+    file: File,
+    create: Annotated[bool, typer.Option("--create", help="Create the topics that are missing.")] = False,
+    partitions: Annotated[
+        int | None, typer.Option(min=1, help="For new topics. Default: as many as the tags need, or else 6.")
+    ] = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="For new topics. Default: one a broker, up to 3.")
+    ] = None,
+) -> None:
+    """Show a service's topics, tags and lag, or create the topics."""
+    from headrace.worker.commands.topics import topics
+
+    topics(file, create, partitions, replicas)
+
+
+@app.command()
+def run(
+    file: File,
+    backend: BackendOption = Backend.auto,
+    gpu: Gpu = None,
+    http: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz and /readyz.")] = None,
+) -> None:
+    """Serve a service's endpoints until SIGTERM or Ctrl-C."""
+    from headrace.worker.commands.run import run
+
+    run(file, backend.value, gpu, http)
+
+
+@app.command()
+def build(
+    file: File,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: the service's plan cache.")
+    ] = None,
+    sm: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="With TensorRT-RTX: a compute capability, such as 89. Needs no GPU."),
+    ] = None,
+    gpu: Gpu = None,
+) -> None:
+    """Build the service's TensorRT engines ahead of time."""
+    from headrace.worker.commands.build import build
+
+    build(file, out, sm, gpu)
+
+
+@app.command()
+def verify(
+    file: File,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="JSONL", help="Samples to run as well, each line a map of inputs.")
+    ] = None,
+    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Default: every workflow.")] = None,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="Overrides the models' tolerance.")] = None,
+    gpu: Gpu = None,
+) -> None:
+    """Compare the TensorRT engines' answers with ONNX Runtime's."""
+    from headrace.worker.commands.verify import verify
+
+    verify(file, inputs, workflow, tolerance, gpu)
+
+
+def main() -> None:
+    try:
+        app(prog_name="headrace")
+    except Exception as error:
+        from headrace.schemas.errors import HeadraceError
+
+        if not isinstance(error, HeadraceError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

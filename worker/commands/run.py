@@ -1,0 +1,71 @@
+"""`headrace run`"""
+
+import asyncio
+import gc
+import os
+import signal
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import structlog
+import uvloop
+from aiokafka.errors import KafkaError
+
+from headrace.pipeline.engines.backends import BackendChoice
+from headrace.pipeline.executor import Executor
+from headrace.schemas.errors import HeadraceError, ServiceError
+from headrace.schemas.service import Service
+from headrace.worker.health import Health, serve_health
+from headrace.worker.logs import configure_logs
+from headrace.worker.worker import Worker, workflows_of
+
+log = structlog.get_logger(__name__)
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_EXIT_TIMEOUT_S = 5
+
+
+def run(file: Path, backend: BackendChoice, gpu: int | None, http: str | None) -> None:
+    configure_logs()
+    # Until it serves there is nothing to drain, and as a container's first process it would ignore SIGTERM.
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    service, health = Service.from_file(file).on_gpu(gpu), Health()
+    with ExitStack() as stack:
+        try:
+            if http:
+                log.info("serving health", port=stack.enter_context(serve_health(http, health)))
+            executor = stack.enter_context(Executor(service, workflows_of(service), backend))
+            # Requests make many short-lived objects and no cycles. By default, collection takes a third of the time.
+            gc.freeze()
+            gc.set_threshold(200_000)
+            uvloop.run(_serve(Worker(service, executor, health), health))
+        except ServiceError:
+            raise
+        except (HeadraceError, KafkaError) as error:
+            log.error("failed", error=str(error))
+            raise SystemExit(1) from None
+        finally:
+            # Closing waits for the executor's threads, and an op may never return.
+            if health.fault:
+                deadline = threading.Timer(_EXIT_TIMEOUT_S, os._exit, [1])
+                deadline.daemon = True
+                deadline.start()
+    log.info("stopped")
+
+
+async def _serve(worker: Worker, health: Health) -> None:
+    stop = asyncio.Event()
+
+    def on_signal() -> None:
+        if health.state == "starting":
+            serving.cancel()
+        stop.set()
+
+    serving = asyncio.create_task(worker.run(stop))
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    await asyncio.wait([serving])
+    if not serving.cancelled():
+        serving.result()

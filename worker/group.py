@@ -1,0 +1,113 @@
+"""The worker's place in its consumer group: what it fetches, and what it commits."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any
+
+import structlog
+from aiokafka import ConsumerRebalanceListener
+from aiokafka.errors import CommitFailedError, IllegalStateError
+
+from headrace.producers.cluster import new_consumer
+from headrace.schemas.service import Service
+from headrace.worker.batching import Run
+from headrace.worker.offsets import Offsets
+from headrace.worker.route import Route
+
+log = structlog.get_logger(__name__)
+
+_FETCH_RECORDS = 8192
+_COMMIT_INTERVAL_S = 0.1
+# Above the longest drain. aiokafka's default is the session timeout.
+_REBALANCE_TIMEOUT_MS = 300_000
+
+
+class Group(ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(
+        self,
+        service: Service,
+        routes: Sequence[Route],
+        drain: Callable[[], Awaitable[None]],
+        joined: Callable[[], None],
+    ) -> None:
+        session_ms = service.file.kafka.session_timeout_ms
+        self.consumer = new_consumer(
+            service,
+            group_id=service.name,
+            session_timeout_ms=session_ms,
+            # A member learns of a rebalance from its next heartbeat, and until then the others wait.
+            heartbeat_interval_ms=min(500, session_ms // 3),
+            rebalance_timeout_ms=_REBALANCE_TIMEOUT_MS,
+        )
+        self.consumer.subscribe(list({route.endpoint.topics.requests for route in routes}), listener=self)
+        self.offsets: Offsets[Any] = Offsets()
+        self._routes = routes
+        self._budget = service.file.worker.max_waiting_bytes
+        self._drain = drain
+        self._joined = joined
+        self._served: dict[Any, Route] = {}
+        self._room = asyncio.Event()
+        self._committing = asyncio.Lock()
+
+    async def fetch(self) -> bool:
+        """Add to the backlogs of the partitions that have room. Returns whether anything came.
+
+        The others are left unread: aiokafka holds one fetch for each, still packed, and asks for no more.
+        """
+        share = self._budget // max(len(self._served), 1)
+        wanted = [one for one, route in self._served.items() if route.backlog.memory_of(one) < share]
+        if self._served and not wanted:
+            self._room.clear()
+            await self._room.wait()
+            return False
+        # A partition that gains room is not noticed until the wait ends.
+        wait_ms = 200 if len(wanted) == len(self._served) else 10
+        fetched = await self.consumer.getmany(*wanted, timeout_ms=wait_ms, max_records=_FETCH_RECORDS)
+        for partition, records in fetched.items():
+            self._served[partition].backlog.add(Run.of(partition, records, time.time_ns()))
+        return bool(fetched)
+
+    def made_room(self) -> None:
+        self._room.set()
+
+    def drop_waiting(self) -> None:
+        """What is in no batch yet is uncommitted, and goes to the partition's next owner."""
+        self._served = {}
+        for route in self._routes:
+            route.backlog.clear()
+        self._room.set()
+
+    async def keep_committing(self) -> None:
+        while True:
+            await asyncio.sleep(_COMMIT_INTERVAL_S)
+            await self.commit()
+
+    async def commit(self) -> None:
+        async with self._committing:
+            if due := dict(self.offsets.due):
+                try:
+                    await self.consumer.commit(due)
+                except (CommitFailedError, IllegalStateError):
+                    log.warning("the group moved on before a commit; some requests may be answered twice")
+                self.offsets.committed(due)
+
+    async def on_partitions_revoked(self, revoked: Iterable[Any]) -> None:
+        self.drop_waiting()
+        await self._drain()
+        await self.commit()
+        self.offsets = Offsets()
+
+    def on_partitions_assigned(self, assigned: Iterable[Any]) -> None:
+        for partition in sorted(assigned):
+            routes = (route for route in self._routes if route.endpoint.topics.requests == partition.topic)
+            route = next(
+                (one for one in routes if one.endpoint.variant_on(partition.partition) is one.variant), None
+            )
+            if route:
+                self._served[partition] = route
+            else:
+                self.consumer.pause(partition)
+                log.warning("no variant serves this partition, so it waits", **partition._asdict())
+        log.info("assigned", partitions=[f"{one.topic}:{one.partition}" for one in self._served])
+        self._joined()

@@ -1,0 +1,31 @@
+"""Which offsets may be committed: the end of each partition's unbroken line of acknowledged runs."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping
+from typing import Generic, TypeVar
+
+Partition = TypeVar("Partition", bound=Hashable)
+
+
+class Offsets(Generic[Partition]):
+    """A run is known by its end: the offset after its last request."""
+
+    def __init__(self) -> None:
+        self._open: defaultdict[Partition, deque[int]] = defaultdict(deque)
+        self._acknowledged: set[tuple[Partition, int]] = set()
+        #: What has become safe to commit since it was last committed.
+        self.due: dict[Partition, int] = {}
+
+    def open(self, partition: Partition, end: int) -> None:
+        """Call in the partition's order."""
+        self._open[partition].append(end)
+
+    def acknowledge(self, partition: Partition, end: int) -> None:
+        self._acknowledged.add((partition, end))
+        ends = self._open[partition]
+        while ends and (partition, ends[0]) in self._acknowledged:
+            self._acknowledged.remove((partition, ends[0]))
+            self.due[partition] = ends.popleft()
+
+    def committed(self, offsets: Mapping[Partition, int]) -> None:
+        self.due = {partition: end for partition, end in self.due.items() if offsets.get(partition) != end}

@@ -1,0 +1,75 @@
+"""One variant of one endpoint: its waiting requests, and their way from records to results."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from headrace.pipeline.executor import Executor
+from headrace.pipeline.lane import Outcome
+from headrace.schemas.errors import Failure
+from headrace.schemas.requests import RequestDecoder, Requests
+from headrace.schemas.results import Answers, ResultEncoder
+from headrace.schemas.service import Endpoint, Service, Variant
+from headrace.schemas.timings import Timings, stage_timings
+from headrace.worker.batching import Backlog, Run
+
+
+@dataclass
+class Answered:
+    """A batch that is ready to publish. Its lists are indexed by request."""
+
+    route: "Route"
+    records: list[Any]
+    requests: Requests
+    results: list[bytes]
+    timings: Timings
+
+    def fail(self, index: int, failure: Failure) -> bytes:
+        """Replace a request's result with an error."""
+        self.requests.failures[index] = failure
+        return self.route.encoder.error(self.requests, index, failure)
+
+
+class Route:
+    def __init__(
+        self, service: Service, endpoint: Endpoint, variant: Variant, executor: Executor, worker: str
+    ) -> None:
+        self.endpoint = endpoint
+        self.variant = variant
+        self.backlog = Backlog(variant.batch)
+        workflow = service.workflow(variant.workflow)
+        self.encoder = ResultEncoder(workflow.outputs, variant.name, executor.plans[variant.workflow].models)
+        self._decoder = RequestDecoder(workflow, variant.name)
+        self._executor = executor
+        self._origin = (service.name, endpoint.name, variant.name, variant.workflow, worker)
+
+    async def answer(self, batch: str, runs: list[Run]) -> Answered:
+        """Decode, run and encode."""
+        admitted = time.time_ns()
+        records = list(chain.from_iterable(run.records for run in runs))
+
+        def position(index: int) -> str:
+            return f"{records[index].topic}:{records[index].partition}:{records[index].offset}"
+
+        requests = self._decoder.decode(list(map(attrgetter("value"), records)), position, admitted / 1e6)
+        rows = len(requests.owners)
+        outcome = Outcome(np.arange(0))
+        if rows:
+            outcome = await asyncio.wrap_future(
+                self._executor.submit(self.variant.workflow, requests.columns, rows)
+            )
+        self.backlog.observe(len(records), sum(run.bytes for run in runs), outcome.took_ns)
+        requests.columns = {}
+        queue_ns = admitted - min(run.fetched_ns for run in runs)
+        timings = Timings(
+            batch, *self._origin, requests.ids, rows, queue_ns, stage_timings(outcome.ops), outcome.ops
+        )
+        results = self.encoder.encode(
+            requests, Answers(outcome.columns, outcome.rows, outcome.failures, timings)
+        )
+        return Answered(self, records, requests, results, timings)
