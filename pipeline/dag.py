@@ -19,16 +19,12 @@ def sort_stages(service: Service, workflow: str) -> list[list[str]]:
     """A node's stage is one more than the highest among its sources."""
     spec, where = service.workflow(workflow), ("workflows", workflow)
     if REQUEST in spec.nodes:
-        raise service.source.error(
-            (*where, "nodes", REQUEST), f'"{REQUEST}" stands for the inputs; rename the node'
-        )
+        raise service.source.error((*where, "nodes", REQUEST), f'"{REQUEST}" stands for the inputs; rename the node')
 
     def source_of(ref: str, place: Where, reader: str) -> str:
         node = node_of(ref)
         if node != REQUEST and node not in spec.nodes:
-            raise service.source.error(
-                place, f'{reader} reads "{ref}"; {suggest(node, [REQUEST, *spec.nodes])}'
-            )
+            raise service.source.error(place, f'{reader} reads "{ref}"; {suggest(node, [REQUEST, *spec.nodes])}')
         return node
 
     sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()

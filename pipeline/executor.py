@@ -42,9 +42,7 @@ class Executor:
             for index in range(self.threads):
                 ready: Future[None] = Future()
                 # As daemons, so that an op that never returns can't keep the process from exiting.
-                thread = threading.Thread(
-                    target=self._serve, args=(ready,), name=f"lane-{index}", daemon=True
-                )
+                thread = threading.Thread(target=self._serve, args=(ready,), name=f"lane-{index}", daemon=True)
                 thread.start()
                 self._threads.append(thread)
                 ready.result()
@@ -76,10 +74,7 @@ class Executor:
     def _serve(self, ready: Future[None]) -> None:
         try:
             with ExitStack() as stack:
-                lanes = {
-                    name: Lane(plan, self.programs, self._resources, stack)
-                    for name, plan in self.plans.items()
-                }
+                lanes = {name: Lane(plan, self.programs, self._resources, stack) for name, plan in self.plans.items()}
                 ready.set_result(None)
                 while job := self._jobs.get():
                     _run(lanes[job[0]], *job[1:])

@@ -37,9 +37,7 @@ class Outcome:
 
 
 class Lane:
-    def __init__(
-        self, plan: Plan, programs: Mapping[Chain, Program], resources: Resources, stack: ExitStack
-    ) -> None:
+    def __init__(self, plan: Plan, programs: Mapping[Chain, Program], resources: Resources, stack: ExitStack) -> None:
         self._plan = plan
         self._logged: set[tuple[str, str]] = set()
         self._steps = [
@@ -70,9 +68,7 @@ class Lane:
         for name, ref in self._plan.outputs.items():
             outcome.columns[name] = columns[ref] if ref in engines else copy(columns[ref])
 
-    def _attempt(
-        self, step: Step, columns: Columns, rows: Indices, outcome: Outcome
-    ) -> list[tuple[Indices, Columns]]:
+    def _attempt(self, step: Step, columns: Columns, rows: Indices, outcome: Outcome) -> list[tuple[Indices, Columns]]:
         """Run a step. If it raises, run it again without the rows that it rejected, or else on each half."""
         rejected: dict[int, Failure] = {}
         made = None

@@ -41,9 +41,7 @@ class Node:
             call = Call(self.name, self.op_name, self.stage, model, self.reads, takes, gives, op.per_position)
             return replace(self, outputs=gives, call=call)
         outputs = op.output_types(inputs, resources)
-        return replace(
-            self, outputs={name: _labelled(kind, self.name, name) for name, kind in outputs.items()}
-        )
+        return replace(self, outputs={name: _labelled(kind, self.name, name) for name, kind in outputs.items()})
 
 
 def _labelled(kind: ColumnType | None, node: str, output: str) -> ColumnType | None:
@@ -81,9 +79,7 @@ def bind_nodes(workflow: str, ops: Mapping[str, type[Op[Any]]], resources: Resou
     return nodes
 
 
-def _configure(
-    workflow: str, name: str, stage: int, ops: Mapping[str, type[Op[Any]]], resources: Resources
-) -> Node:
+def _configure(workflow: str, name: str, stage: int, ops: Mapping[str, type[Op[Any]]], resources: Resources) -> Node:
     source, spec = resources.service.source, resources.service.workflow(workflow).nodes[name]
     where = ("workflows", workflow, "nodes", name)
     if spec.op not in ops:
@@ -93,20 +89,14 @@ def _configure(
         config = source.validate(op.config_type, spec.config, (*where, "config"))
     elif spec.config:
         key = next(iter(spec.config))
-        raise source.error(
-            (*where, "config", key), f'node "{name}": unknown option "{key}"; {spec.op} has none'
-        )
+        raise source.error((*where, "config", key), f'node "{name}": unknown option "{key}"; {spec.op} has none')
     return Node(name, spec.op, op, config, stage, where)
 
 
-def _edges(
-    reads: str | Mapping[str, str], wanted: Sequence[str] | None, made: Mapping[str, Types]
-) -> dict[str, str]:
+def _edges(reads: str | Mapping[str, str], wanted: Sequence[str] | None, made: Mapping[str, Types]) -> dict[str, str]:
     if isinstance(reads, str):
         if reads not in made:
-            raise ValueError(
-                f"name the input that takes it, as in {{{wanted[0] if wanted else 'x'}: {reads}}}"
-            )
+            raise ValueError(f"name the input that takes it, as in {{{wanted[0] if wanted else 'x'}: {reads}}}")
         for name in wanted or ():
             if name not in made[reads]:
                 raise ValueError(

@@ -40,9 +40,7 @@ class Batch(Mapping[str, Column]):
     def __len__(self) -> int:
         return len(self._columns)
 
-    def reject(
-        self, where: ArrayLike, message: str, code: Literal["bad_request", "too_large"] = "bad_request"
-    ) -> None:
+    def reject(self, where: ArrayLike, message: str, code: Literal["bad_request", "too_large"] = "bad_request") -> None:
         """Fail the rows where `where` is true. The op still returns a value, any value, for them."""
         mask = np.asarray(where)
         if mask.dtype != bool or mask.shape != (self.rows,):

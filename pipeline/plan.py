@@ -33,9 +33,7 @@ class Plan:
 
 def compile_plans(workflows: Iterable[str], resources: Resources) -> dict[str, Plan]:
     ops = load_ops(resources.service)
-    return {
-        name: _compile(name, bind_nodes(name, ops, resources), resources) for name in dict.fromkeys(workflows)
-    }
+    return {name: _compile(name, bind_nodes(name, ops, resources), resources) for name in dict.fromkeys(workflows)}
 
 
 def sources_of(step: Node | Chain) -> Iterable[str]:

@@ -20,13 +20,13 @@ class File:
     #: The commit of a file from the Hub, and "1" for any other.
     version: str = "1"
     repository: str | None = None
-    path_in_repository: PurePosixPath = PurePosixPath()
+    path_in_repository: str = ""
 
     def sibling(self, name: str) -> "File":
         """A file in the same folder and version. Raises `ValueError` if there is none."""
         if self.repository is None:
             return _local(self.path.parent / name)
-        return _from_hub(self.repository, self.path_in_repository.parent / name, self.version)
+        return _from_hub(self.repository, PurePosixPath(self.path_in_repository).parent / name, self.version)
 
 
 def locate(source: str, folder: Path) -> File:
@@ -63,4 +63,4 @@ def _from_hub(repository: str, name: PurePosixPath, revision: str | None) -> Fil
                 "~/.cache/huggingface from a machine that has the file."
             ) from error
     path = Path(found)
-    return File(path, path.parents[len(name.parts) - 1].name, repository, name)
+    return File(path, path.parents[len(name.parts) - 1].name, repository, str(name))

@@ -47,16 +47,9 @@ class HostStep:
         end = time.time_ns()
         if not isinstance(made, Mapping) or made.keys() != node.outputs.keys():
             got = list(made) if isinstance(made, Mapping) else type(made).__name__
-            raise ValueError(
-                f"process must return a dict of the op's outputs, {list(node.outputs)}; got {got}"
-            )
-        outputs = {
-            f"{node.name}.{name}": _column(name, made[name], rows, kind)
-            for name, kind in node.outputs.items()
-        }
-        ops.append(
-            OpTiming(node.name, node.op_name, node.stage, rows, start, end, None, batch.marks, batch.counts)
-        )
+            raise ValueError(f"process must return a dict of the op's outputs, {list(node.outputs)}; got {got}")
+        outputs = {f"{node.name}.{name}": _column(name, made[name], rows, kind) for name, kind in node.outputs.items()}
+        ops.append(OpTiming(node.name, node.op_name, node.stage, rows, start, end, None, batch.marks, batch.counts))
         return outputs
 
 

@@ -101,15 +101,14 @@ class Client:
         name = self._new_id()
         wanted = None if outputs is None else list(outputs)
         request = Request(inputs, name, rows, wanted, int(time.time() * 1000) + timeout_ms, trace or None)
-        self._waiting[name] = answered = asyncio.get_running_loop().create_future()
+        answered: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting[name] = answered
         try:
             async with asyncio.timeout(timeout_ms / 1000):
                 await self._publish(route, request)
                 result = await answered
         except TimeoutError:
-            message = (
-                f"no result within {timeout_ms} ms; is a worker serving {route.endpoint.topics.requests}?"
-            )
+            message = f"no result within {timeout_ms} ms; is a worker serving {route.endpoint.topics.requests}?"
             raise RequestError(Failure("timeout", message)) from None
         finally:
             del self._waiting[name]
@@ -162,9 +161,7 @@ class Client:
             async with self._starting:
                 if topic not in self._listeners:
                     consumer = await self._stack.enter_async_context(new_consumer(self._service))
-                    partitions = [
-                        TopicPartition(topic, number) for number in range(self._topics[topic].partitions)
-                    ]
+                    partitions = [TopicPartition(topic, number) for number in range(self._topics[topic].partitions)]
                     consumer.assign(partitions)
                     for partition, end in (await consumer.end_offsets(partitions)).items():
                         consumer.seek(partition, end)

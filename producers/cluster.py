@@ -110,13 +110,11 @@ class Cluster:
     async def _message_limits(self, names: list[str]) -> dict[str, int]:
         """Where a broker won't tell, as without the DescribeConfigs permission, the default is assumed."""
         limits = {}
-        wanted = [
-            ConfigResource(ConfigResourceType.TOPIC, name, {"max.message.bytes": None}) for name in names
-        ]
+        wanted = [ConfigResource(ConfigResourceType.TOPIC, name, {"max.message.bytes": None}) for name in names]
         with suppress(KafkaError):
             for response in await self.admin.describe_configs(wanted) if names and not self._embedded else ():
                 for _, _, _, name, entries in response.resources:
-                    limits |= {name: int(entry[1]) for entry in entries}
+                    limits[name] = int(entries[0][1]) if entries else DEFAULT_MESSAGE_BYTES
         return limits
 
 

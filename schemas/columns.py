@@ -112,7 +112,8 @@ class Ragged:
         """Where in `values` the given rows lie, in their order."""
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
-        return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+        shifts: Indices = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        return shifts + np.arange(len(shifts))
 
 
 #: An array with rows first, a `Ragged`, or a sequence of `str` or `bytes`. Only the op that reads a column
@@ -150,7 +151,7 @@ def copy(column: Column) -> Column:
 def read_only(column: Column) -> Column:
     """A view that can't be written, and that `setflags` can't make writable."""
     if isinstance(column, np.ndarray):
-        return np.asarray(memoryview(column).toreadonly())
+        return np.asarray(column.data.toreadonly())
     if isinstance(column, Ragged):
         return Ragged(read_only(column.values), read_only(column.offsets), column.axis)
     return tuple(column)

@@ -110,9 +110,7 @@ class _TensorReader:
 
     def _unwrap(self, values: Sequence[Any]) -> list[Any]:
         header = (self._kind.dtype, list(self._kind.shape))
-        headers = msgspec.convert(
-            list(map(itemgetter("dtype", "shape"), values)), list[tuple[str, list[int]]]
-        )
+        headers = msgspec.convert(list(map(itemgetter("dtype", "shape"), values)), list[tuple[str, list[int]]])
         if set(map(len, values)) != {3} or headers.count(header) != len(values):
             raise ValueError
         return list(map(itemgetter("data"), values))
@@ -126,9 +124,7 @@ class _TensorReader:
         lengths, spare = np.divmod(np.fromiter(map(len, values), np.int64, len(values)), size)
         if spare.any():
             raise ValueError
-        return Ragged.from_lengths(
-            tensors.from_bytes(b"".join(values), kind.dtype).reshape(kind.shape), lengths
-        )
+        return Ragged.from_lengths(tensors.from_bytes(b"".join(values), kind.dtype).reshape(kind.shape), lengths)
 
     def _from_lists(self, values: Sequence[Any]) -> Column:
         kind, flat = self._kind, values

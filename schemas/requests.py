@@ -44,10 +44,6 @@ class _Named(msgspec.Struct):
     id: Id | None = None
 
 
-_OPTIONS = attrgetter("rows", "outputs", "deadline", "trace", "variant", "workflow", "reply_to")
-_NO_OPTIONS = _OPTIONS(Request(None))
-
-
 def encode_request(request: Request, workflow: WorkflowSpec) -> bytes:
     """msgpack, with the caller's inputs checked and in their fastest form. Raises `RequestError`."""
     inputs = {}
@@ -95,16 +91,20 @@ class RequestDecoder:
             msgspec.json.Decoder(request).decode,
         )
 
-    def decode(
-        self, values: Sequence[bytes | None], default_id: Callable[[int], str], now_ms: float
-    ) -> Requests:
+    def decode(self, values: Sequence[bytes | None], default_ids: Callable[[], list[str]], now_ms: float) -> Requests:
         messages, json, failures = self._parse(values)
-        ids = list(map(attrgetter("id"), messages))
+        ids: list[Any] = [message.id for message in messages]
         if None in ids:
-            ids = [default_id(index) if given is None else given for index, given in enumerate(ids)]
+            ids = [default if given is None else given for given, default in zip(ids, default_ids(), strict=True)]
         batch = Requests(ids, json, failures)
         counts = np.ones(len(messages), np.int64)
-        for index in compress(range(len(messages)), map(_NO_OPTIONS.__ne__, map(_OPTIONS, messages))):
+        unusual = [
+            not (one.rows is None and one.outputs is None and one.trace is None and one.variant is None)
+            or not (one.workflow is None and one.reply_to is None)
+            or (one.deadline is not None and one.deadline < now_ms)
+            for one in messages
+        ]
+        for index in compress(range(len(messages)), unusual) if any(unusual) else ():
             message = messages[index]
             if refusal := self._refusal(message, now_ms):
                 failures[index] = refusal
@@ -180,9 +180,7 @@ class RequestDecoder:
             wanted = take(messages, indices) if batch.failures else messages
             values = list(map(attrgetter(f"inputs.{self._attributes[name]}"), wanted))
             many = (
-                np.isin(indices, [index for index, own in batch.shaped.items() if own.rows])
-                if batch.shaped
-                else None
+                np.isin(indices, [index for index, own in batch.shaped.items() if own.rows]) if batch.shaped else None
             )
             if parts := self._read(batch, name, values, indices, many):
                 batch.columns[name] = concatenate(parts)
@@ -194,9 +192,7 @@ class RequestDecoder:
             if len(rows) != len(batch.owners):
                 batch.columns[name] = take(batch.columns[name], np.flatnonzero(counts[rows]))
 
-    def _read(
-        self, batch: Requests, name: str, values: list[Any], indices: Indices, many: Any
-    ) -> list[Column]:
+    def _read(self, batch: Requests, name: str, values: list[Any], indices: Indices, many: Any) -> list[Column]:
         """Read in bulk, halving around the values that need a closer look."""
         if values and (many is None or not many.any()):
             try:
@@ -208,9 +204,7 @@ class RequestDecoder:
             return [
                 part
                 for half in (slice(middle), slice(middle, None))
-                for part in self._read(
-                    batch, name, values[half], indices[half], None if many is None else many[half]
-                )
+                for part in self._read(batch, name, values[half], indices[half], None if many is None else many[half])
             ]
         parts = []
         for index, value in zip(indices.tolist(), values, strict=True):

@@ -8,13 +8,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from headrace.schemas.columns import Column, Columns, Indices, Ragged, take
+from headrace.schemas.columns import Array, Column, Columns, Indices, Ragged, take
 from headrace.schemas.errors import Failure
 from headrace.schemas.requests import Requests
 from headrace.schemas.tensors import Tensor, from_tensor, json_numbers, to_tensor
 from headrace.schemas.timings import Timings
 
 _ENCODERS = (msgspec.msgpack.Encoder().encode, msgspec.json.Encoder().encode)
+_STAMPED_ROWS = 128
 
 
 class Result(msgspec.Struct, omit_defaults=True, gc=False):
@@ -69,9 +70,7 @@ class ResultEncoder:
             if len(rows):
                 columns = {name: take(column, rows) for name, column in answers.columns.items()}
                 ids = take(requests.ids, owners[rows])
-                messages[owners[rows]] = np.array(
-                    self._plain(ids, columns, answers.timings.batch, json), object
-                )
+                messages[owners[rows]] = np.array(self._plain(ids, columns, answers.timings.batch, json), object)
         for index in requests.shaped.keys() - requests.failures.keys():
             rows = np.arange(*owners.searchsorted([index, index + 1]))
             messages[index] = self._shaped(requests, index, answers, rows)
@@ -84,6 +83,29 @@ class ResultEncoder:
         return _ENCODERS[requests.json[index]](Result(requests.ids[index], self._variant, error=failure))
 
     def _plain(self, ids: list[str], columns: Columns, batch: str, json: bool) -> list[bytes]:
+        if json or len(ids) < _STAMPED_ROWS or not all(isinstance(one, np.ndarray) for one in columns.values()):
+            return self._each(ids, columns, batch, json)
+        # These results differ only in their ids and their tensors' bytes. Encoding a row of zero bits and a
+        # row of one bits shows where those bytes lie, and the rest is stamped from that.
+        data = {name: _row_bytes(columns[name]) for name in self._names}
+        samples = {
+            name: np.array([[0], [255]], np.uint8)
+            .repeat(data[name].shape[1], 1)
+            .view(one.dtype)
+            .reshape(2, *one.shape[1:])
+            for name, one in columns.items()
+        }
+        zeros, ones = self._each(["", ""], samples, batch, json)
+        head, _, tail = zeros.partition(_ENCODERS[json](""))
+        stamp = np.frombuffer(tail, np.uint8)
+        tails = np.tile(stamp, (len(ids), 1))
+        places = np.flatnonzero(stamp != np.frombuffer(ones[-len(tail) :], np.uint8))
+        for rows in data.values():
+            if width := rows.shape[1]:
+                tails[:, places[0] : places[0] + width], places = rows, places[width:]
+        return list(map(b"".join, zip(repeat(head), map(_ENCODERS[json], ids), _split(tails))))
+
+    def _each(self, ids: list[str], columns: Columns, batch: str, json: bool) -> list[bytes]:
         outputs = map(self._outputs, *(_each_row(columns[name], json) for name in self._names))
         results = map(Result, ids, repeat(self._variant), repeat(batch), repeat(self._models), outputs)
         return list(map(_ENCODERS[json], results))
@@ -106,12 +128,17 @@ def _each_row(column: Column, json: bool) -> Iterable[Any]:
         return map(to_tensor, column, repeat(json))
     if not isinstance(column, np.ndarray):
         return list(column)
-    flat = np.ascontiguousarray(column, column.dtype.newbyteorder("<")).reshape(len(column), -1)
-    if json:
-        data = json_numbers(flat)
-    else:
-        data = flat.view(f"V{flat[0].nbytes}").ravel().tolist() if flat.size else [b""] * len(flat)
+    data = json_numbers(column.reshape(len(column), -1)) if json else _split(_row_bytes(column))
     return map(Tensor, repeat(column.dtype.name), repeat(column.shape[1:]), data)
+
+
+def _row_bytes(column: Array) -> Array:
+    return np.ascontiguousarray(column, column.dtype.newbyteorder("<")).reshape(len(column), -1).view(np.uint8)
+
+
+def _split(rows: Array) -> list[bytes]:
+    split: list[bytes] = rows.view(f"V{rows.shape[1]}").ravel().tolist() if rows.size else [b""] * len(rows)
+    return split
 
 
 def _all_rows(column: Column, json: bool) -> Any:

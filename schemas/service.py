@@ -93,9 +93,7 @@ class Service:
 
     def workflow(self, name: str) -> WorkflowSpec:
         if name not in self.file.workflows:
-            raise self.source.error(
-                ("workflows",), f'no workflow "{name}"; {suggest(name, self.file.workflows)}'
-            )
+            raise self.source.error(("workflows",), f'no workflow "{name}"; {suggest(name, self.file.workflows)}')
         return self.file.workflows[name]
 
     def endpoint(self, name: str) -> Endpoint:
@@ -117,8 +115,7 @@ class Service:
                     raise self.source.error(place, f"{pair} have nothing to choose by; give them partitions")
             variants.append(variant)
         topics = (
-            getattr(spec.topics, role) or f"{self.name}.{name}.{role.replace('_', '-')}"
-            for role in Topics._fields
+            getattr(spec.topics, role) or f"{self.name}.{name}.{role.replace('_', '-')}" for role in Topics._fields
         )
         return Endpoint(name, Topics(*topics), tuple(variants), spec.keep_headers)
 
@@ -157,7 +154,5 @@ def _merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 def spell_partitions(partitions: Iterable[int]) -> str:
     """As the service file writes them: 0-4, 7."""
-    spans = [
-        [one for _, one in run] for _, run in groupby(enumerate(sorted(partitions)), lambda at: at[1] - at[0])
-    ]
+    spans = [[one for _, one in run] for _, run in groupby(enumerate(sorted(partitions)), lambda at: at[1] - at[0])]
     return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)

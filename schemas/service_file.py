@@ -101,6 +101,8 @@ class ModelSpec(Section):
     """The most rows that the model is given at once."""
     max_length: Count | None = None
     """The longest row that the model takes, where a length varies."""
+    threads: Count = 1
+    """On ONNX Runtime, the cores that one piece may use. More answers a lone request sooner, and a backlog later."""
     tolerance: Annotated[float, Field(gt=0)] = 0.02
     """How far a row from TensorRT may lie from ONNX Runtime's, as a relative error."""
 
@@ -148,10 +150,10 @@ class WorkflowSpec(Section):
 
 
 class BatchSpec(Section):
-    max_rows: Count = 4096
+    max_rows: Count = 16_384
     """The most requests in a batch. A request with `rows` counts once."""
     max_bytes: Count = 16 << 20
-    """The most request bytes in a batch. A larger request runs alone."""
+    """The most request bytes in a batch, and about the most result bytes. A larger request runs alone."""
     max_wait_ms: Annotated[float, Field(ge=0, le=60_000)] = 0
     """How long a request may wait for others to fill its batch."""
 
@@ -164,9 +166,7 @@ class VariantSettings(Section):
 
 
 class VariantSpec(VariantSettings):
-    partitions: (
-        Annotated[frozenset[int], BeforeValidator(_partitions, int | str | list[int | str])] | None
-    ) = None
+    partitions: Annotated[frozenset[int], BeforeValidator(_partitions, int | str | list[int | str])] | None = None
     """The partitions tagged with this variant: 3, 0-4 or [0, 2, 5-7]. The default is all untagged ones."""
 
 

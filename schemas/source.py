@@ -108,9 +108,7 @@ def _read(loader: yaml.SafeLoader, node: yaml.Node, where: Where, source: Source
         return _VARIABLE.sub(_variable, value) if isinstance(value, str) else value
 
 
-def _read_mapping(
-    loader: yaml.SafeLoader, node: yaml.MappingNode, where: Where, source: Source
-) -> dict[str, object]:
+def _read_mapping(loader: yaml.SafeLoader, node: yaml.MappingNode, where: Where, source: Source) -> dict[str, object]:
     merged: dict[str, object] = {}
     own: dict[str, object] = {}
     for key, value in node.value:

@@ -77,12 +77,11 @@ def from_tensor(tensor: Tensor, json: bool, axis: int = 0) -> Array | Ragged:
 
 
 def to_tensor(value: Array | Ragged, json: bool) -> Tensor:
-    offsets = None
     if isinstance(value, Ragged):
-        value, offsets = np.moveaxis(value.values, 0, value.axis), value.offsets.tolist()
+        joined = to_tensor(np.moveaxis(value.values, 0, value.axis), json)
+        return msgspec.structs.replace(joined, offsets=value.offsets.tolist())
     value = np.asarray(value, value.dtype.newbyteorder("<"))
-    data = json_numbers(value.ravel()) if json else value.tobytes()
-    return Tensor(value.dtype.name, value.shape, data, offsets)
+    return Tensor(value.dtype.name, value.shape, json_numbers(value.ravel()) if json else value.tobytes())
 
 
 def json_numbers(array: Array) -> Any:
@@ -122,12 +121,8 @@ def _read(value: object, dtype: str, shape: tuple[int, ...], json: bool) -> Arra
             raise ValueError("expected numbers, got text that is not base64") from None
     if isinstance(value, bytes):
         return _from_raw(value, dtype, shape)
-    array = (
-        np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _from_lists(value, dtype, json)
-    )
-    if array.ndim != len(shape) or any(
-        want not in (got, -1) for want, got in zip(shape, array.shape, strict=True)
-    ):
+    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _from_lists(value, dtype, json)
+    if array.ndim != len(shape) or any(want not in (got, -1) for want, got in zip(shape, array.shape, strict=True)):
         if array.ndim == len(shape) == 1:
             raise ValueError(f"expected {shape[0]} values, got {len(array)}")
         if not array.size and shape[:1] == (-1,):
@@ -151,14 +146,10 @@ def _from_lists(value: object, dtype: str, json: bool) -> Array:
     while flat and isinstance(flat[0], list | tuple | np.ndarray):
         if len(shape) == 32:
             raise ValueError("lists are nested more than 32 deep")
-        if not all(
-            isinstance(item, list | tuple | np.ndarray) and len(item) == len(flat[0]) for item in flat
-        ):
+        if not all(isinstance(item, list | tuple | np.ndarray) and len(item) == len(flat[0]) for item in flat):
             raise ValueError("nested lists must be of equal length")
         shape.append(len(flat[0]))
-        flat = list(
-            chain.from_iterable(item.tolist() if isinstance(item, np.ndarray) else item for item in flat)
-        )
+        flat = list(chain.from_iterable(item.tolist() if isinstance(item, np.ndarray) else item for item in flat))
     return _numbers(flat, dtype, json).reshape(shape)
 
 

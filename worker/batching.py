@@ -2,8 +2,6 @@
 
 from collections import deque
 from dataclasses import dataclass
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,12 +10,20 @@ from headrace.schemas.columns import Indices
 from headrace.schemas.service_file import BatchSpec
 
 #: What Python's objects add to each fetched record.
-RECORD_OVERHEAD_BYTES = 400
+RECORD_OVERHEAD_BYTES = 250
+_HEADER_OVERHEAD_BYTES = 150
 # Long enough to sort many rows by length, short enough to drain quickly.
 _TARGET_NS = 500_000_000
 _GROWTH = 8
 # A batch draws on about this many partitions: fewer would let a backlog starve the rest, and each costs a send.
 _RUNS = 4
+
+
+def _size(headers: list[tuple[str, bytes | None]]) -> int:
+    size = 0
+    for name, value in headers:
+        size += _HEADER_OVERHEAD_BYTES + len(name) + len(value or b"")
+    return size
 
 
 @dataclass
@@ -32,13 +38,10 @@ class Run:
 
     @classmethod
     def of(cls, partition: Any, records: list[Any], now_ns: int) -> "Run":
-        values, keys = (
-            np.fromiter(map(attrgetter(size), records), np.int64, len(records)).clip(0)
-            for size in ("serialized_value_size", "serialized_key_size")
-        )
-        header_parts = chain.from_iterable(chain.from_iterable(map(attrgetter("headers"), records)))
-        headers = sum(map(len, filter(None, header_parts)))
-        return cls(partition, records, np.cumsum(values + keys + headers // len(records)), now_ns)
+        sizes = [
+            len(one.value or b"") + len(one.key or b"") + (_size(one.headers) if one.headers else 0) for one in records
+        ]
+        return cls(partition, records, np.fromiter(sizes, np.int64, len(sizes)).cumsum(), now_ns)
 
     @property
     def bytes(self) -> int:
@@ -50,9 +53,7 @@ class Run:
 
     def split(self, count: int) -> tuple["Run", "Run"]:
         head = Run(self.partition, self.records[:count], self.ends[:count], self.fetched_ns)
-        return head, Run(
-            self.partition, self.records[count:], self.ends[count:] - head.bytes, self.fetched_ns
-        )
+        return head, Run(self.partition, self.records[count:], self.ends[count:] - head.bytes, self.fetched_ns)
 
 
 class Backlog:
@@ -83,11 +84,7 @@ class Backlog:
         """When the next batch is due, or None with nothing waiting."""
         if not self._waiting:
             return None
-        if (
-            self._rows >= self._spec.max_rows
-            or self._bytes >= self._spec.max_bytes
-            or not self._spec.max_wait_ms
-        ):
+        if self._rows >= self._spec.max_rows or self._bytes >= self._spec.max_bytes or not self._spec.max_wait_ms:
             return 0
         return min(runs[0].fetched_ns for runs in self._waiting.values()) + int(self._spec.max_wait_ms * 1e6)
 
@@ -115,11 +112,12 @@ class Backlog:
             rows, room = rows - len(run.records), room - run.bytes
         return batch
 
-    def observe(self, rows: int, size: int, took_ns: int) -> None:
+    def observe(self, rows: int, size: int, result_size: int, took_ns: int) -> None:
         """`took_ns` is 0 for a batch whose requests were all refused."""
         # An op with a large cost for each call would otherwise be driven down to one row a batch.
         self._fastest_ns = min(self._fastest_ns or took_ns, took_ns or self._fastest_ns)
         scale = max(_TARGET_NS, 4 * self._fastest_ns) / max(took_ns, 1)
+        scale = min(scale, self._spec.max_bytes / max(result_size, 1))
         if scale < 1:
             self._max_rows, self._max_bytes = max(1.0, rows * scale), size * scale
         else:

@@ -79,9 +79,7 @@ def topics(
     partitions: Annotated[
         int | None, typer.Option(min=1, help="For new topics. Default: as many as the tags need, or else 6.")
     ] = None,
-    replicas: Annotated[
-        int | None, typer.Option(min=1, help="For new topics. Default: one a broker, up to 3.")
-    ] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="For new topics. Default: one a broker, up to 3.")] = None,
 ) -> None:
     """Show a service's topics, tags and lag, or create the topics."""
     from headrace.worker.commands.topics import topics
@@ -105,9 +103,7 @@ def run(
 @app.command()
 def build(
     file: File,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: the service's plan cache.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: the service's plan cache.")] = None,
     sm: Annotated[
         int | None,
         typer.Option(metavar="N", help="With TensorRT-RTX: a compute capability, such as 89. Needs no GPU."),

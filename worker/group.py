@@ -13,11 +13,11 @@ from headrace.producers.cluster import new_consumer
 from headrace.schemas.service import Service
 from headrace.worker.batching import Run
 from headrace.worker.offsets import Offsets
+from headrace.worker.record_batches import unpack_in_bulk
 from headrace.worker.route import Route
 
 log = structlog.get_logger(__name__)
 
-_FETCH_RECORDS = 8192
 _COMMIT_INTERVAL_S = 0.1
 # Above the longest drain. aiokafka's default is the session timeout.
 _REBALANCE_TIMEOUT_MS = 300_000
@@ -50,6 +50,13 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self._room = asyncio.Event()
         self._committing = asyncio.Lock()
 
+    async def start(self) -> None:
+        await self.consumer.start()
+        unpack_in_bulk(self.consumer)
+
+    async def stop(self) -> None:
+        await self.consumer.stop()
+
     async def fetch(self) -> bool:
         """Add to the backlogs of the partitions that have room. Returns whether anything came.
 
@@ -63,7 +70,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
             return False
         # A partition that gains room is not noticed until the wait ends.
         wait_ms = 200 if len(wanted) == len(self._served) else 10
-        fetched = await self.consumer.getmany(*wanted, timeout_ms=wait_ms, max_records=_FETCH_RECORDS)
+        fetched = await self.consumer.getmany(*wanted, timeout_ms=wait_ms)
         for partition, records in fetched.items():
             self._served[partition].backlog.add(Run.of(partition, records, time.time_ns()))
         return bool(fetched)
@@ -101,9 +108,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
     def on_partitions_assigned(self, assigned: Iterable[Any]) -> None:
         for partition in sorted(assigned):
             routes = (route for route in self._routes if route.endpoint.topics.requests == partition.topic)
-            route = next(
-                (one for one in routes if one.endpoint.variant_on(partition.partition) is one.variant), None
-            )
+            route = next((one for one in routes if one.endpoint.variant_on(partition.partition) is one.variant), None)
             if route:
                 self._served[partition] = route
             else:

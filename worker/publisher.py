@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import structlog
@@ -12,6 +11,8 @@ from aiokafka.errors import KafkaTimeoutError
 
 from headrace.producers.cluster import Topic
 from headrace.schemas.errors import Failure, HeadraceError
+from headrace.worker.batching import Run
+from headrace.worker.record_batches import append_all
 from headrace.worker.route import Answered
 
 log = structlog.get_logger(__name__)
@@ -19,6 +20,7 @@ log = structlog.get_logger(__name__)
 Headers: TypeAlias = list[tuple[str, bytes | None]]
 #: Key, value and headers.
 Message: TypeAlias = tuple[bytes | None, bytes | None, Headers]
+Messages: TypeAlias = tuple[Sequence[bytes | None], Sequence[bytes | None], Sequence[Headers]]
 
 _TRACING_HEADERS = frozenset(
     {
@@ -54,74 +56,56 @@ class Publisher:
         self._topics = topics
         self._turns = itertools.count()
 
-    async def results(self, batch: Answered, start: int, end: int) -> list[Awaitable[Any]]:
-        """For the requests from `start` to `end`, which come from one partition. Their dead letters too."""
-        records, endpoint = batch.records[start:end], batch.route.endpoint
-        topic, partition = self._topics[endpoint.topics.results], records[0].partition
+    async def results(self, batch: Answered, run: Run, start: int) -> list[Awaitable[Any]]:
+        """For one run, which begins at `start` in its batch. Its dead letters too."""
+        records, endpoint = run.records, batch.route.endpoint
+        topic, end = self._topics[endpoint.topics.results], start + len(records)
         kept = _TRACING_HEADERS.union(map(str.lower, endpoint.keep_headers))
-
-        def headers_of(record: Any) -> Headers:
-            return [header for header in record.headers if header[0].lower() in kept]
+        keys = [record.key for record in records]
+        headers = [one.headers and [pair for pair in one.headers if pair[0].lower() in kept] for one in records]
 
         def smaller(index: int) -> Iterator[Message]:
             size, limit = len(batch.results[start + index]), topic.max_message_bytes
-            message = f"the result, {size:,} bytes plus its key and headers, is over the {limit:,} that {topic.name} takes"
+            message = f"the result is {size:,} bytes plus its key and headers; {topic.name} takes at most {limit:,}"
             error = batch.fail(start + index, Failure("too_large", message))
-            yield records[index].key, error, headers_of(records[index])
+            yield keys[index], error, headers[index]
             yield None, error, []
 
-        headers = (
-            map(headers_of, records) if any(map(attrgetter("headers"), records)) else itertools.repeat([])
-        )
-        messages = zip(map(attrgetter("key"), records), batch.results[start:end], headers, strict=False)
-        acknowledgements = await self._write(topic, partition, messages, smaller)
+        sent = await self._write(topic, run.partition.partition, (keys, batch.results[start:end], headers), smaller)
         failures = batch.requests.failures
         if failed := sorted(at for at in failures if start <= at < end and failures[at].code != "expired"):
-            acknowledgements += await self._dead_letters(batch, failed, partition)
-        return acknowledgements
+            sent += await self._dead_letters(batch, run, {at: records[at - start] for at in failed})
+        return sent
 
     async def timings(self, batch: Answered) -> list[Awaitable[Any]]:
         topic = self._topics[batch.route.endpoint.topics.timings]
         values = batch.timings.encode(topic.max_message_bytes - _FRAMING_BYTES)
-        return await self._write(
-            topic, next(self._turns), ((None, value, []) for value in values), lambda _: ()
-        )
+        messages: Messages = ([None] * len(values), values, [[]] * len(values))
+        return await self._write(topic, next(self._turns), messages, lambda _: ())
 
-    async def _dead_letters(
-        self, batch: Answered, failed: Sequence[int], partition: int
-    ) -> list[Awaitable[Any]]:
+    async def _dead_letters(self, batch: Answered, run: Run, failed: Mapping[int, Any]) -> list[Awaitable[Any]]:
+        topic, records = self._topics[batch.route.endpoint.topics.dead_letters], failed.values()
+        causes = [_cause(batch, run, index, record) for index, record in failed.items()]
+        headers = [record.headers + cause for record, cause in zip(records, causes, strict=True)]
+        messages = ([record.key for record in records], [record.value for record in records], headers)
+
         def smaller(index: int) -> Iterator[Message]:
-            yield None, None, [*_cause(batch, failed[index]), ("headrace-omitted", b"true")]
+            yield None, None, [*causes[index], ("headrace-omitted", b"true")]
 
-        messages = (
-            (batch.records[at].key, batch.records[at].value, [*batch.records[at].headers, *_cause(batch, at)])
-            for at in failed
-        )
-        return await self._write(
-            self._topics[batch.route.endpoint.topics.dead_letters], partition, messages, smaller
-        )
+        return await self._write(topic, run.partition.partition, messages, smaller)
 
     async def _write(
-        self,
-        topic: Topic,
-        partition: int,
-        messages: Iterator[Message],
-        smaller: Callable[[int], Iterable[Message]],
+        self, topic: Topic, partition: int, messages: Messages, smaller: Callable[[int], Iterable[Message]]
     ) -> list[Awaitable[Any]]:
         """`smaller` generates what to try in place of the message at an index, if that is too large."""
-        acknowledgements, written = [], 0
-        now = time.time_ns() // 1_000_000
-        first = next(messages, None)
-        while first is not None:
+        acknowledgements: list[Awaitable[Any]] = []
+        (keys, values, headers), at, now = messages, 0, time.time_ns() // 1_000_000
+        while at < len(values):
             # A builder takes its first message whatever the size, so only that one can be too large.
-            builder = self._start(topic, now, itertools.chain([first], smaller(written)))
-            append, first = builder.append, None
-            for key, value, headers in messages:
-                if append(timestamp=now, key=key, value=value, headers=headers) is None:
-                    first = key, value, headers
-                    break
+            builder = self._start(topic, now, itertools.chain([(keys[at], values[at], headers[at])], smaller(at)))
+            append_all(builder, now, keys[at + 1 :], values[at + 1 :], headers[at + 1 :])
             builder.close()
-            written += builder.record_count()
+            at += builder.record_count()
             acknowledgements.append(await self._send(builder, topic.name, partition % topic.partitions))
         return acknowledgements
 
@@ -131,9 +115,7 @@ class Publisher:
             builder.append(timestamp=now, key=key, value=value, headers=headers)
             if builder.size() <= topic.max_message_bytes:
                 return builder
-        raise HeadraceError(
-            f"max.message.bytes of {topic.name}, {topic.max_message_bytes}, is too small to use"
-        )
+        raise HeadraceError(f"max.message.bytes of {topic.name}, {topic.max_message_bytes}, is too small to use")
 
     async def _send(self, builder: Any, topic: str, partition: int) -> asyncio.Future[Any]:
         while True:
@@ -148,11 +130,11 @@ class Publisher:
                 return acknowledgement
 
 
-def _cause(batch: Answered, index: int) -> Headers:
-    record, failure = batch.records[index], batch.requests.failures[index]
+def _cause(batch: Answered, run: Run, index: int, record: Any) -> Headers:
+    failure = batch.requests.failures[index]
     facts = {
-        "topic": record.topic,
-        "partition": record.partition,
+        "topic": run.partition.topic,
+        "partition": run.partition.partition,
         "offset": record.offset,
         "timestamp": record.timestamp,
         "id": batch.requests.ids[index],

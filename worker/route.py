@@ -3,9 +3,6 @@
 import asyncio
 import time
 from dataclasses import dataclass
-from itertools import chain
-from operator import attrgetter
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +21,6 @@ class Answered:
     """A batch that is ready to publish. Its lists are indexed by request."""
 
     route: "Route"
-    records: list[Any]
     requests: Requests
     results: list[bytes]
     timings: Timings
@@ -36,9 +32,7 @@ class Answered:
 
 
 class Route:
-    def __init__(
-        self, service: Service, endpoint: Endpoint, variant: Variant, executor: Executor, worker: str
-    ) -> None:
+    def __init__(self, service: Service, endpoint: Endpoint, variant: Variant, executor: Executor, worker: str) -> None:
         self.endpoint = endpoint
         self.variant = variant
         self.backlog = Backlog(variant.batch)
@@ -51,25 +45,20 @@ class Route:
     async def answer(self, batch: str, runs: list[Run]) -> Answered:
         """Decode, run and encode."""
         admitted = time.time_ns()
-        records = list(chain.from_iterable(run.records for run in runs))
-
-        def position(index: int) -> str:
-            return f"{records[index].topic}:{records[index].partition}:{records[index].offset}"
-
-        requests = self._decoder.decode(list(map(attrgetter("value"), records)), position, admitted / 1e6)
+        values = [record.value for run in runs for record in run.records]
+        requests = self._decoder.decode(values, lambda: _positions(runs), admitted / 1e6)
         rows = len(requests.owners)
         outcome = Outcome(np.arange(0))
         if rows:
-            outcome = await asyncio.wrap_future(
-                self._executor.submit(self.variant.workflow, requests.columns, rows)
-            )
-        self.backlog.observe(len(records), sum(run.bytes for run in runs), outcome.took_ns)
+            outcome = await asyncio.wrap_future(self._executor.submit(self.variant.workflow, requests.columns, rows))
         requests.columns = {}
         queue_ns = admitted - min(run.fetched_ns for run in runs)
-        timings = Timings(
-            batch, *self._origin, requests.ids, rows, queue_ns, stage_timings(outcome.ops), outcome.ops
-        )
-        results = self.encoder.encode(
-            requests, Answers(outcome.columns, outcome.rows, outcome.failures, timings)
-        )
-        return Answered(self, records, requests, results, timings)
+        timings = Timings(batch, *self._origin, requests.ids, rows, queue_ns, stage_timings(outcome.ops), outcome.ops)
+        results = self.encoder.encode(requests, Answers(outcome.columns, outcome.rows, outcome.failures, timings))
+        self.backlog.observe(len(values), sum(run.bytes for run in runs), sum(map(len, results)), outcome.took_ns)
+        return Answered(self, requests, results, timings)
+
+
+def _positions(runs: list[Run]) -> list[str]:
+    prefixes = [f"{run.partition.topic}:{run.partition.partition}:" for run in runs]
+    return [f"{prefix}{record.offset}" for prefix, run in zip(prefixes, runs, strict=True) for record in run.records]

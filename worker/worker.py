@@ -126,8 +126,8 @@ class Worker:
         batch = await route.answer(next(self._batch_ids), runs)
         self._idle_threads += 1
         self._changed.set()
-        bounds = itertools.pairwise(itertools.accumulate((len(run.records) for run in runs), initial=0))
-        sends = [self._publish(batch, *span, *turn) for span, turn in zip(bounds, turns, strict=True)]
+        starts = itertools.accumulate((len(run.records) for run in runs), initial=0)
+        sends = [self._publish(batch, run, start, *turn) for run, start, turn in zip(runs, starts, turns, strict=False)]
         queued = await asyncio.gather(*sends, self._publisher.timings(batch))
         await asyncio.gather(*itertools.chain.from_iterable(queued))
         for run in runs:
@@ -135,12 +135,12 @@ class Worker:
         self._failures.update(failure.code for failure in batch.requests.failures.values())
 
     async def _publish(
-        self, batch: Answered, start: int, end: int, previous: asyncio.Event | None, queued: asyncio.Event
+        self, batch: Answered, run: Run, start: int, previous: asyncio.Event | None, queued: asyncio.Event
     ) -> list[Awaitable[Any]]:
         """A partition's results leave in request order, whichever batch finishes first."""
         if previous:
             await previous.wait()
-        acknowledgements = await self._publisher.results(batch, start, end)
+        acknowledgements = await self._publisher.results(batch, run, start)
         queued.set()
         return acknowledgements
 
@@ -160,9 +160,7 @@ class Worker:
                 await self._drain()
                 await self._group.commit()
         except TimeoutError:
-            raise HeadraceError(
-                f"could not drain within {limit:g} s; the rest is left to the next worker"
-            ) from None
+            raise HeadraceError(f"could not drain within {limit:g} s; the rest is left to the next worker") from None
         self._report()
 
     async def _keep_reporting(self) -> None:
@@ -187,7 +185,7 @@ class Worker:
         producer = new_producer(self._service, [topics[name] for one in endpoints for name in one.topics[1:]])
         self._publisher = Publisher(producer, topics)
         self._group = Group(self._service, list(self._routes), self._drain, self._joined)
-        for client in (producer, self._group.consumer):
+        for client in (producer, self._group):
             stack.push_async_callback(_close, client.stop)
             await client.start()
 

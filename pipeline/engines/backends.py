@@ -32,7 +32,7 @@ class Backends:
             raise ServiceError(f'no backend "{choice}"; {suggest(choice, get_args(BackendChoice))}')
         self._service = service
         self._stack = ExitStack()
-        self.cpu = OnnxRuntime()
+        self.cpu = self._stack.enter_context(OnnxRuntime())
         #: Why `auto` did not take TensorRT.
         self.reason = why_no_gpu() if choice == "auto" else None
         self.default: BackendName = "onnxruntime" if self.reason or choice == "onnxruntime" else "tensorrt"

@@ -60,7 +60,7 @@ class Chain:
 
     @cached_property
     def types(self) -> dict[str, ColumnType]:
-        types = {}
+        types: dict[str, ColumnType] = {}
         for call in self.calls:
             types |= {call.reads[name]: kind for name, kind in call.takes.items()}
             types |= {call.writes[name]: kind for name, kind in call.gives.items()}

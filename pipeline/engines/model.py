@@ -61,9 +61,7 @@ class Model:
             if shape.count(-1) > bool(varying):
                 continue
             if kind.varies and (first[kind.axis + 1], second[kind.axis + 1]) == (trials[0][1], trials[1][1]):
-                kind = replace(
-                    kind, lengths=varying[0].lengths, max_length=varying[0].max_length or self.max_length
-                )
+                kind = replace(kind, lengths=varying[0].lengths, max_length=varying[0].max_length or self.max_length)
             elif kind.varies:
                 kind = replace(kind, lengths=f"{node}.{name}")
             gives[name] = kind
@@ -87,9 +85,7 @@ class Model:
             raise ValueError(f'model "{self.name}" takes "{name}" as {port}, but {ref} is {column}')
         return column
 
-    def _output_shapes(
-        self, takes: Mapping[str, ColumnType]
-    ) -> tuple[tuple[tuple[int, int], ...], list[Shapes]]:
+    def _output_shapes(self, takes: Mapping[str, ColumnType]) -> tuple[tuple[tuple[int, int], ...], list[Shapes]]:
         """Each output's shape at two trial sizes: from the declarations if they tell, else by trying."""
 
         def fed(rows: int, length: int) -> Shapes:

@@ -17,7 +17,7 @@ from headrace.pipeline.sources import File
 from headrace.schemas.columns import NUMERIC_DTYPES, ColumnType
 from headrace.schemas.service_file import ModelSpec
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in NUMERIC_DTYPES}
+_DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in NUMERIC_DTYPES}
 _TEXT_DTYPES = {"float32": "float", "float64": "double"}
 # These take one scale from a whole input, so rows run together would change each other's answers.
 _BATCH_WIDE_OPERATORS = {
@@ -29,9 +29,7 @@ _BATCH_WIDE_OPERATORS = {
 
 
 class OnnxModel(Model):
-    def __init__(
-        self, name: str, version: str, spec: ModelSpec, proto: onnx.ModelProto, content: Path | bytes
-    ) -> None:
+    def __init__(self, name: str, version: str, spec: ModelSpec, proto: onnx.ModelProto, content: Path | bytes) -> None:
         self.name, self.version, self.spec = name, version, spec
         #: The model's file, or the serialised graph of a tensor op.
         self.content = content
@@ -46,9 +44,7 @@ class OnnxModel(Model):
         self.needs_cpu = any(domain == "ai.onnx.ml" for domain, _ in operators)
         fixed = {port.shape[0] for port in self.inputs.values() if isinstance(port.shape[0], int)}
         if fixed - {1}:
-            raise ValueError(
-                f"its batch size is fixed at {max(fixed)}; export it with a dynamic first dimension"
-            )
+            raise ValueError(f"its batch size is fixed at {max(fixed)}; export it with a dynamic first dimension")
         alone = fixed or any(operator in _BATCH_WIDE_OPERATORS for _, operator in operators)
         self.max_rows = 1 if alone else spec.max_rows
         self.max_length = spec.max_length
@@ -77,9 +73,7 @@ class OnnxModel(Model):
             )
 
         header = '<ir_version: 8, opset_import: ["" : 17]>'
-        proto = onnx.parser.parse_model(
-            f"{header} {name} ({declare(inputs)}) => ({declare(outputs)}) {{{body}}}"
-        )
+        proto = onnx.parser.parse_model(f"{header} {name} ({declare(inputs)}) => ({declare(outputs)}) {{{body}}}")
         return cls(name, "", ModelSpec(source=""), proto, proto.SerializeToString())
 
     @cached_property
@@ -121,7 +115,5 @@ def _port(info: onnx.ValueInfoProto) -> Port | None:
 def _input(info: onnx.ValueInfoProto) -> Port:
     port = _port(info)
     if port is None or not port.shape:
-        raise ValueError(
-            f'its input "{info.name}" is not a tensor of numbers with rows as its first dimension'
-        )
+        raise ValueError(f'its input "{info.name}" is not a tensor of numbers with rows as its first dimension')
     return port

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.engines.pieces import Piece
 from headrace.pipeline.engines.sessions import ONNX_RUNTIME_ERRORS, cpu_count, open_session
+from headrace.schemas.columns import Array
 from headrace.schemas.timings import OpTiming
 
 # On a CPU a piece is fastest while its tensors stay in cache.
@@ -22,16 +24,23 @@ _PIECE_BYTES = 4 << 20
 class OnnxRuntime:
     def __init__(self) -> None:
         self._sessions: WeakKeyDictionary[Model, Any] = WeakKeyDictionary()
+        self._pool = ThreadPoolExecutor(cpu_count(), "onnxruntime")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown()
 
     def load(self, chain: Chain) -> "CpuProgram":
-        return CpuProgram(chain, [self._session(call.model) for call in chain.calls])
+        return CpuProgram(chain, [self._session(call.model) for call in chain.calls], self._pool)
 
     def _session(self, model: Model) -> Any:
         if not isinstance(model, OnnxModel):
             raise EngineError(f'model "{model.name}" is a TensorRT plan, which ONNX Runtime can\'t run')
         if model not in self._sessions:
             try:
-                self._sessions[model] = open_session(model.content, cpu_count() if model.version else 1)
+                self._sessions[model] = open_session(model.content, model.spec.threads)
             except ONNX_RUNTIME_ERRORS as error:
                 raise EngineError(f'ONNX Runtime can\'t load model "{model.name}": {error}') from None
         return self._sessions[model]
@@ -42,8 +51,9 @@ class CpuProgram:
 
     slack = 24
 
-    def __init__(self, chain: Chain, sessions: list[Any]) -> None:
+    def __init__(self, chain: Chain, sessions: list[Any], pool: ThreadPoolExecutor) -> None:
         self.chain = chain
+        self._pool = pool
         needed = {*chain.outputs, *(ref for call in chain.calls for ref in call.reads.values())}
         self._runs = [
             (call, session, [name for name, ref in call.writes.items() if ref in needed] or list(call.writes))
@@ -58,17 +68,23 @@ class CpuProgram:
         return self
 
     def run(self, pieces: Sequence[Piece]) -> list[OpTiming]:
-        timings = []
-        for piece in pieces:
-            tensors = {ref: piece.gather(ref) for ref in self.chain.inputs}
-            for call, session, names in self._runs:
-                start = time.time_ns()
-                try:
-                    arrays = session.run(names, {name: tensors[ref] for name, ref in call.reads.items()})
-                except ONNX_RUNTIME_ERRORS as error:
-                    raise NodeFailed(call.node, str(error)) from None
-                timings.append(OpTiming(call.node, call.op, call.stage, piece.count, start, time.time_ns()))
-                tensors.update(zip(map(call.writes.__getitem__, names), arrays, strict=True))
-            for ref in self.chain.outputs:
-                piece.store(ref, tensors[ref])
+        timings: list[OpTiming] = []
+        # Pieces side by side, one a core, beat one piece spread over all the cores.
+        results = (self._pool.map if len(pieces) > 1 else map)(self._run_piece, pieces)
+        for piece, (outputs, ops) in zip(pieces, results, strict=True):
+            for ref, array in outputs.items():
+                piece.store(ref, array)
+            timings += ops
         return timings
+
+    def _run_piece(self, piece: Piece) -> tuple[dict[str, Array], list[OpTiming]]:
+        tensors, timings = {ref: piece.gather(ref) for ref in self.chain.inputs}, []
+        for call, session, names in self._runs:
+            start = time.time_ns()
+            try:
+                arrays = session.run(names, {name: tensors[ref] for name, ref in call.reads.items()})
+            except ONNX_RUNTIME_ERRORS as error:
+                raise NodeFailed(call.node, str(error)) from None
+            timings.append(OpTiming(call.node, call.op, call.stage, piece.count, start, time.time_ns()))
+            tensors.update(zip(map(call.writes.__getitem__, names), arrays, strict=True))
+        return {ref: tensors[ref] for ref in self.chain.outputs}, timings

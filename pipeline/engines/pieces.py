@@ -14,9 +14,7 @@ from headrace.schemas.tensors import read_rows
 Capacity: TypeAlias = Callable[[int], tuple[int, int]]
 
 
-def cut_sorted(
-    lengths: Indices, padded: bool, capacity: Capacity, slack: int
-) -> Iterator[tuple[int, int, int]]:
+def cut_sorted(lengths: Indices, padded: bool, capacity: Capacity, slack: int) -> Iterator[tuple[int, int, int]]:
     """Cut lengths that are sorted longest first into pieces: (start, end, the length to run at)."""
     start = 0
     while start < len(lengths):
@@ -59,10 +57,7 @@ class Rows:
     def cut(self, capacity: Capacity, slack: int) -> list["Piece"]:
         if self.layout is None:
             size, _ = capacity(0)
-            return [
-                Piece(self, slice(start, min(start + size, self.count)), 0)
-                for start in range(0, self.count, size)
-            ]
+            return [Piece(self, slice(start, min(start + size, self.count)), 0) for start in range(0, self.count, size)]
         lengths = self.layout.lengths
         order = np.argsort(-lengths, kind="stable")
         cuts = cut_sorted(lengths[order], self.chain.padded, capacity, slack)
@@ -129,9 +124,7 @@ class Piece:
                 rows[row] = values
             return
         if array.shape != self.shape_of(ref):
-            raise ValueError(
-                f"{ref} should have the shape {list(self.shape_of(ref))}, not {list(array.shape)}"
-            )
+            raise ValueError(f"{ref} should have the shape {list(self.shape_of(ref))}, not {list(array.shape)}")
         if not kind.varies:
             if ref not in batch.results:
                 batch.results[ref] = np.empty((batch.count, *kind.shape), kind.dtype)

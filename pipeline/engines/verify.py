@@ -34,9 +34,7 @@ class Difference:
         return self.error <= self.tolerance
 
 
-def measure(
-    output: str, got: Column, want: Column, tolerance: float, bucket: Bucket | None = None
-) -> Difference:
+def measure(output: str, got: Column, want: Column, tolerance: float, bucket: Bucket | None = None) -> Difference:
     """For floats, the worst row's relative error. For anything else, the share of values that differ."""
     pairs = [(np.ravel(a), np.ravel(b)) for a, b in zip(got, want, strict=True)]
     if any(a.shape != b.shape for a, b in pairs):
@@ -49,9 +47,7 @@ def measure(
     sizes = np.array([np.linalg.norm(b) for _, b in finite])
     # A row that is nearly zero is measured against the usual size.
     errors = gaps / np.maximum(sizes, max(sizes.mean(), 1e-12))
-    return Difference(
-        output, float(errors.max()) if np.isfinite(errors).all() else math.inf, tolerance, bucket
-    )
+    return Difference(output, float(errors.max()) if np.isfinite(errors).all() else math.inf, tolerance, bucket)
 
 
 def tolerance_of(chains: Iterable[Chain]) -> float:
@@ -63,9 +59,9 @@ def compare(program: GpuProgram, buckets: Iterable[Bucket]) -> list[Difference]:
     """Fill each bucket with generated rows. A prebuilt plan has no reference, so it need only be finite."""
     chain, random = program.chain, np.random.default_rng(0)
     has_onnx = all(isinstance(call.model, OnnxModel) for call in chain.calls)
-    reference = OnnxRuntime().load(chain) if has_onnx else None
     differences = []
     with ExitStack() as stack:
+        reference = stack.enter_context(OnnxRuntime()).load(chain) if has_onnx else None
         runner = program.open(stack)
         for bucket in buckets:
             lengths = np.full(bucket.rows, min(bucket.length, chain.max_length or bucket.length))
@@ -80,9 +76,7 @@ def compare(program: GpuProgram, buckets: Iterable[Bucket]) -> list[Difference]:
                 if reference:
                     reference.run(sample.cut(reference.capacity, 0))
             except NodeFailed as error:
-                raise EngineError(
-                    f"can't check the engines on generated inputs at {bucket}: {error}"
-                ) from None
+                raise EngineError(f"can't check the engines on generated inputs at {bucket}: {error}") from None
             for ref, column in batch.outputs().items():
                 got = take(column, rows)
                 want = sample.outputs()[ref] if reference else [np.nan_to_num(row) for row in got]
@@ -119,9 +113,7 @@ def _generate(kind: ColumnType, lengths: Indices, random: np.random.Generator) -
         values = random.standard_normal(shape, np.float32).astype(kind.dtype, copy=False)
     else:
         # Integers of unknown meaning may index a table, and 0 and 1 are in nearly every one.
-        values = random.integers(kind.bound or (256 if kind.dtype == "uint8" else 2), size=shape).astype(
-            kind.dtype
-        )
+        values = random.integers(kind.bound or (256 if kind.dtype == "uint8" else 2), size=shape).astype(kind.dtype)
         if kind.varies and not kind.bound:
             values[np.cumsum(lengths) - lengths] = 1
     return Ragged.from_lengths(values, lengths, kind.axis) if kind.varies else values

@@ -57,9 +57,7 @@ class Tokenize(Op[TokenizeConfig]):
         except (ValueError, DownloadError):
             settings = {}
         model_limit = settings.get("model_max_length", _PLAUSIBLE_LIMIT)
-        self._limit = self.config.max_length or (
-            model_limit if model_limit < _PLAUSIBLE_LIMIT else _DEFAULT_LIMIT
-        )
+        self._limit = self.config.max_length or (model_limit if model_limit < _PLAUSIBLE_LIMIT else _DEFAULT_LIMIT)
         if self._limit > model_limit:
             raise ValueError(f"max_length is {self._limit}, but the model takes at most {model_limit} tokens")
         if self._limit <= (special := tokenizer.num_special_tokens_to_add(False)):
@@ -79,9 +77,7 @@ class Tokenize(Op[TokenizeConfig]):
         cut = lengths == self._limit
         cut[cut] = [bool(encodings[row].overflowing) for row in np.flatnonzero(cut).tolist()]
         if self.config.max_length is None:
-            batch.reject(
-                cut, f"text is over the model's {self._limit} tokens; max_length would cut it", "too_large"
-            )
+            batch.reject(cut, f"text is over the model's {self._limit} tokens; max_length would cut it", "too_large")
         elif cut.any():
             batch.count("truncated", int(cut.sum()))
 
@@ -89,9 +85,7 @@ class Tokenize(Op[TokenizeConfig]):
             return np.fromiter(chain.from_iterable(rows), self.config.dtype, lengths.sum())
 
         ids = Ragged.from_lengths(joined(map(attrgetter("ids"), encodings)), lengths)
-        types = (
-            joined(map(attrgetter("type_ids"), encodings)) if self._has_types else np.zeros_like(ids.values)
-        )
+        types = joined(map(attrgetter("type_ids"), encodings)) if self._has_types else np.zeros_like(ids.values)
         return {
             "input_ids": ids,
             "attention_mask": Ragged(np.ones_like(ids.values), ids.offsets),

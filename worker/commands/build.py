@@ -27,11 +27,7 @@ def build(file: Path, out: Path | None, sm: int | None, gpu: int | None) -> None
     service = Service.from_file(file).on_gpu(gpu)
     with ExitStack() as stack:
         resources = Resources(service, stack.enter_context(Backends(service, "tensorrt")))
-        chains = [
-            chain
-            for plan in compile_plans(service.file.workflows, resources).values()
-            for chain in plan.chains
-        ]
+        chains = [chain for plan in compile_plans(service.file.workflows, resources).values() for chain in plan.chains]
         calls = [
             (call, derive_buckets(chain))
             for chain in chains
@@ -44,9 +40,7 @@ def build(file: Path, out: Path | None, sm: int | None, gpu: int | None) -> None
         library, target = Library(rtx_only=sm is not None), _device(service, stack) if sm is None else sm
         columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
         console = Console(stderr=True)
-        bar = stack.enter_context(
-            Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-        )
+        bar = stack.enter_context(Progress(*columns, console=console, transient=True, disable=not console.is_terminal))
         task, label = bar.add_task(""), ""
 
         def report(phase: str, done: int, steps: int) -> None:

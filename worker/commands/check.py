@@ -27,9 +27,7 @@ def check(file: Path) -> None:
                 made = {node.name: node.outputs for node in bind_nodes(name, ops, resources)}
             except NoGpu:
                 made = {}
-                lines.append(
-                    "  only its stages are checked: it runs a .plan, which can't be read without a GPU"
-                )
+                lines.append("  only its stages are checked: it runs a .plan, which can't be read without a GPU")
             for stage, nodes in enumerate(sort_stages(service, name)):
                 for node in nodes:
                     outputs = [f"{key}: {kind}" if kind else key for key, kind in made.get(node, {}).items()]

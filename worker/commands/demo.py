@@ -45,9 +45,7 @@ def demo(query: str | None, backend: BackendChoice) -> None:
             if backends.default == "tensorrt":
                 console.print(f"Backend: TensorRT on {backends.gpu.device.name}")
             else:
-                console.print(
-                    "Backend: ONNX Runtime on the CPU" + (f" ({backends.reason})" if backends.reason else "")
-                )
+                console.print("Backend: ONNX Runtime on the CPU" + (f" ({backends.reason})" if backends.reason else ""))
             console.print(f"Starting a worker on the embedded broker at {address}.")
             texts = [*queries, *sentences * _ROUNDS]
             vectors, seconds, timings = uvloop.run(_embed(service, executor, texts))
@@ -63,9 +61,7 @@ def demo(query: str | None, backend: BackendChoice) -> None:
     console.print(_op_table(timings))
 
 
-async def _embed(
-    service: Service, executor: Executor, texts: Sequence[str]
-) -> tuple[Array, float, list[Timings]]:
+async def _embed(service: Service, executor: Executor, texts: Sequence[str]) -> tuple[Array, float, list[Timings]]:
     stop = asyncio.Event()
     async with asyncio.TaskGroup() as tasks, Client(service) as client:
         tasks.create_task(Worker(service, executor, Health()).run(stop))
@@ -73,8 +69,7 @@ async def _embed(
         first = await client.call("embed", {"text": texts[0]})
         start = time.perf_counter()
         vectors = [
-            result.outputs["embedding"]
-            async for result in client.map("embed", ({"text": one} for one in texts))
+            result.outputs["embedding"] async for result in client.map("embed", ({"text": one} for one in texts))
         ]
         seconds = time.perf_counter() - start
         stop.set()
@@ -96,14 +91,10 @@ def _op_table(timings: Sequence[Timings]) -> Table:
     for record in timings:
         for op in record.ops:
             nodes[op.stage, op.name, op.op].append(op)
-    table = Table(
-        "stage", "node", "op", box=None, title=f"From {len(timings)} timing records", title_justify="left"
-    )
+    table = Table("stage", "node", "op", box=None, title=f"From {len(timings)} timing records", title_justify="left")
     for heading in ("runs", "total ms", "µs a row"):
         table.add_column(heading, justify="right")
     for (stage, name, kind), ops in sorted(nodes.items()):
         total, rows = sum(op.end_ns - op.start_ns for op in ops), sum(op.rows for op in ops)
-        table.add_row(
-            str(stage), name, kind, str(len(ops)), f"{total / 1e6:,.1f}", f"{total / 1e3 / rows:,.1f}"
-        )
+        table.add_row(str(stage), name, kind, str(len(ops)), f"{total / 1e6:,.1f}", f"{total / 1e3 / rows:,.1f}")
     return table

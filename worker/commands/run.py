@@ -37,7 +37,7 @@ def run(file: Path, backend: BackendChoice, gpu: int | None, http: str | None) -
             if http:
                 log.info("serving health", port=stack.enter_context(serve_health(http, health)))
             executor = stack.enter_context(Executor(service, workflows_of(service), backend))
-            # Requests make many short-lived objects and no cycles. By default, collection takes a third of the time.
+            # Requests make many short-lived objects and no cycles.
             gc.freeze()
             gc.set_threshold(200_000)
             uvloop.run(_serve(Worker(service, executor, health), health))

@@ -28,9 +28,7 @@ async def _topics(service: Service, create: bool, partitions: int | None, replic
     names = [name for endpoint in service.endpoints.values() for name in endpoint.topics]
     async with open_cluster(service) as cluster:
         if create:
-            counts = [
-                (endpoint, _partitions(endpoint, partitions)) for endpoint in service.endpoints.values()
-            ]
+            counts = [(endpoint, _partitions(endpoint, partitions)) for endpoint in service.endpoints.values()]
             for endpoint, count in counts:
                 for name in await cluster.create(endpoint, count, replicas):
                     print(f"created {name}")
@@ -40,16 +38,12 @@ async def _topics(service: Service, create: bool, partitions: int | None, replic
             print(f"endpoint {endpoint.name}")
             width = max(map(len, endpoint.topics))
             for name in endpoint.topics:
-                print(
-                    f"  {name:{width}}  {f'{found[name].partitions} partitions' if name in found else 'missing'}"
-                )
+                print(f"  {name:{width}}  {f'{found[name].partitions} partitions' if name in found else 'missing'}")
             if requests := found.get(endpoint.topics.requests):
                 print(f"  {'partition':>9}  {'lag':>11}  variant")
                 for number, lag in enumerate(await _lags(service, requests)):
                     variant = endpoint.variant_on(number)
-                    print(
-                        f"  {number:>9}  {lag:>11,}  {variant.name if variant else '(none: its requests wait)'}"
-                    )
+                    print(f"  {number:>9}  {lag:>11,}  {variant.name if variant else '(none: its requests wait)'}")
         await cluster.require(names)
 
 

@@ -19,9 +19,7 @@ from headrace.schemas.service import Service
 from headrace.worker.logs import configure_logs
 
 
-def verify(
-    file: Path, inputs: Path | None, only: str | None, tolerance: float | None, gpu: int | None
-) -> None:
+def verify(file: Path, inputs: Path | None, only: str | None, tolerance: float | None, gpu: int | None) -> None:
     configure_logs(logging.WARNING)
     service = Service.from_file(file).on_gpu(gpu)
     workflows = [only] if only else list(service.file.workflows)
@@ -34,9 +32,7 @@ def verify(
             worst = max((one for one in differences if one.output == output), key=lambda one: one.error)
             where = f", worst at {worst.bucket}" if worst.bucket else ""
             verdict = "ok" if worst.passes else "FAILED"
-            print(
-                f"{verdict:6}  {output}: error {worst.error:.2g} (tolerance {worst.tolerance:g}) {subject}{where}"
-            )
+            print(f"{verdict:6}  {output}: error {worst.error:.2g} (tolerance {worst.tolerance:g}) {subject}{where}")
         return len({one.output for one in differences if not one.passes})
 
     with Backends(service, "tensorrt") as backends:
@@ -63,9 +59,7 @@ def _read_samples(path: Path, service: Service, workflow: str) -> tuple[Columns,
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                rows.append(
-                    read_inputs(msgspec.json.decode(line, type=dict[str, object]), specs, None, json=True)
-                )
+                rows.append(read_inputs(msgspec.json.decode(line, type=dict[str, object]), specs, None, json=True))
         except (msgspec.DecodeError, RequestError) as error:
             raise ServiceError(f'{path}:{number}: not a map of the inputs of "{workflow}": {error}') from None
     if not rows:

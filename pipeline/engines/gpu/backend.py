@@ -29,9 +29,7 @@ class TensorRT:
         self._engines: dict[Path, Engine] = {}
         with device.current():
             self._runtime = library.trt.Runtime(library.logger)
-        log.info(
-            "using TensorRT", extra={"gpu": device.name, "library": f"{library.flavour} {library.version}"}
-        )
+        log.info("using TensorRT", extra={"gpu": device.name, "library": f"{library.flavour} {library.version}"})
 
     def read_plan(self, name: str, spec: ModelSpec, file: File) -> PlanModel:
         if file.path not in self._engines:

@@ -83,9 +83,7 @@ def fit_to(profiles: Sequence[Profile], buckets: Iterable[Bucket]) -> list[Bucke
     by_length = sorted(profiles, key=lambda profile: (profile.largest.length, -profile.largest.rows))
     return sorted(
         {
-            next((one for one in by_length if one.largest.length >= bucket.length), by_length[-1]).clamp(
-                bucket
-            )
+            next((one for one in by_length if one.largest.length >= bucket.length), by_length[-1]).clamp(bucket)
             for bucket in buckets
         }
     )

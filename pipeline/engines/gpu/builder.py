@@ -39,13 +39,9 @@ class Builder:
         self._capability = "CURRENT" if isinstance(target, Device) else f"SM{target}"
         sm = target.sm if isinstance(target, Device) else target
         # A TensorRT plan is tuned to one model of card. TensorRT-RTX compiles its kernels when it loads one.
-        self._gpu = (
-            f"{target.name} sm{sm}" if isinstance(target, Device) and not library.is_rtx else f"sm{sm}"
-        )
+        self._gpu = f"{target.name} sm{sm}" if isinstance(target, Device) and not library.is_rtx else f"sm{sm}"
         if library.is_rtx and not hasattr(library.trt.ComputeCapability, self._capability):
-            known = ", ".join(
-                name[2:] for name in dir(library.trt.ComputeCapability) if name.startswith("SM")
-            )
+            known = ", ".join(name[2:] for name in dir(library.trt.ComputeCapability) if name.startswith("SM"))
             raise ServiceError(f"TensorRT-RTX can't build for --sm {target}; choose from {known}")
 
     def entry(self, call: Call, profiles: Sequence[Profile]) -> Entry:
@@ -53,9 +49,7 @@ class Builder:
         assert isinstance(model, OnnxModel)
         shapes = [[input_shapes(call, bucket) for bucket in profile] for profile in profiles]
         key = [_RECIPE, model.digest, self._library.flavour, self._library.version, self._gpu]
-        return self._cache.entry(
-            model.name, [*key, model.spec.precision, shapes], lambda: self._build(model, shapes)
-        )
+        return self._cache.entry(model.name, [*key, model.spec.precision, shapes], lambda: self._build(model, shapes))
 
     def _build(self, model: OnnxModel, profiles: list[list[dict[str, tuple[int, ...]]]]) -> bytes:
         library, trt, start = self._library, self._library.trt, time.monotonic()
@@ -77,9 +71,7 @@ class Builder:
             config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             config.num_compute_capabilities = 1
             if not config.set_compute_capability(getattr(trt.ComputeCapability, self._capability), 0):
-                raise EngineError(
-                    f"TensorRT-RTX does not support this GPU ({self._gpu}): {library.complaint()}"
-                )
+                raise EngineError(f"TensorRT-RTX does not support this GPU ({self._gpu}): {library.complaint()}")
         for smallest, usual, largest in profiles:
             profile = builder.create_optimization_profile()
             for name in smallest:
@@ -89,12 +81,8 @@ class Builder:
             config.progress_monitor = monitor = _monitor(trt, self._progress)  # noqa: F841  (kept alive)
         plan = builder.build_serialized_network(network, config)
         if plan is None:
-            raise EngineError(
-                f'TensorRT can\'t build model "{model.name}" for {self._gpu}: {library.complaint()}'
-            )
-        log.info(
-            "built an engine", extra={"model": model.name, "seconds": round(time.monotonic() - start, 1)}
-        )
+            raise EngineError(f'TensorRT can\'t build model "{model.name}" for {self._gpu}: {library.complaint()}')
+        log.info("built an engine", extra={"model": model.name, "seconds": round(time.monotonic() - start, 1)})
         return bytes(plan)
 
 

@@ -39,13 +39,9 @@ class Engine:
         self._settings = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if library.is_rtx:
             self._settings = settings = native.create_runtime_config()
-            settings.set_execution_context_allocation_strategy(
-                trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            )
+            settings.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
             # By default it swaps in faster kernels later, and a graph would have captured the slow ones.
-            settings.dynamic_shapes_kernel_specialization_strategy = (
-                trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            )
+            settings.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             self._kernels = settings.create_runtime_cache()
             settings.set_runtime_cache(self._kernels)
 
@@ -58,9 +54,7 @@ class Engine:
 
     def new_context(self, call: Call, bucket: Bucket, stream: Any) -> Any:
         """A context with no memory of its own, set to the bucket's shapes."""
-        covering = [
-            index for index, profile in enumerate(self.profiles(call)) if profile.clamp(bucket) == bucket
-        ]
+        covering = [index for index, profile in enumerate(self.profiles(call)) if profile.clamp(bucket) == bucket]
         context = self._native.create_execution_context(self._settings)
         if context is None:
             raise EngineError(f'TensorRT can\'t prepare model "{self.name}": {self.library.complaint()}')

@@ -1,5 +1,6 @@
 """TensorRT and PyCUDA, imported late. One code path serves TensorRT 10, 11 and RTX."""
 
+import functools
 import importlib
 import logging
 from importlib.util import find_spec
@@ -71,9 +72,7 @@ class Library:
             raise EngineError(f"{self.flavour} can't load: {error}") from None
         self.version: str = self.trt.__version__
         # TensorRT keeps the first logger that it is given for the whole process, without keeping it alive.
-        if not hasattr(self.trt, "_headrace_logger"):
-            self.trt._headrace_logger = _new_logger(self.trt)
-        self.logger = self.trt._headrace_logger
+        self.logger = _logger(self.trt)
 
     def complaint(self) -> str:
         """The errors logged since the last call."""
@@ -87,7 +86,8 @@ class Library:
         return _DTYPES[name]
 
 
-def _new_logger(trt: Any) -> Any:
+@functools.cache
+def _logger(trt: Any) -> Any:
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)

@@ -24,9 +24,7 @@ SLOTS = 2
 class GpuProgram:
     slack = 4096
 
-    def __init__(
-        self, chain: Chain, engines: Mapping[Call, Engine], buckets: Sequence[Bucket], device: Device
-    ) -> None:
+    def __init__(self, chain: Chain, engines: Mapping[Call, Engine], buckets: Sequence[Bucket], device: Device) -> None:
         self.chain = chain
         self.engines = engines
         self.buckets = buckets

@@ -65,9 +65,7 @@ class GpuRunner:
             self._streams = [cuda.Stream(flags=1) for _ in set(program.stream_of.values())]
             self._slots = [self._new_slot() for _ in range(SLOTS)]
             self._memory = cuda.mem_alloc(program.device_bytes)
-            self._addresses = {
-                key: int(self._memory) + offset for key, offset in program.device_offsets.items()
-            }
+            self._addresses = {key: int(self._memory) + offset for key, offset in program.device_offsets.items()}
             # A bucket's spare rows are never uploaded. They must still hold values that a model can take.
             cuda.memset_d8_async(int(self._memory), 0, program.device_bytes, self._streams[0])
             self._streams[0].synchronize()
@@ -106,7 +104,7 @@ class GpuRunner:
             cuda.memcpy_htod_async(self._addresses[ref], staged, main)
         slot.launched_ns = time.time_ns()
         slot.uploaded.record(main)
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for call in self._chain.calls:
             stream = self._streams[program.stream_of[call]]
             if stream is not main and not self._sources[call]:
@@ -132,9 +130,9 @@ class GpuRunner:
             binding.graph.launch()
             return binding.shapes
         context = binding.context
-        if set_shapes(
-            context, input_shapes(call, bucket._replace(length=length))
-        ) and context.execute_async_v3(stream.handle):
+        if set_shapes(context, input_shapes(call, bucket._replace(length=length))) and context.execute_async_v3(
+            stream.handle
+        ):
             return _output_shapes(call, context)
         raise NodeFailed(call.node, self._program.engines[call].library.complaint())
 
@@ -181,13 +179,12 @@ class GpuRunner:
         bound = all(context.set_tensor_address(name, self._addresses[ref]) for name, ref in refs.items())
         if not (bound and context.execute_async_v3(stream.handle)):
             raise EngineError(f'model "{engine.name}" can\'t run {bucket}: {engine.library.complaint()}')
-        stream.synchronize()
         # Unpadded rows run at their own length, and a graph holds one shape.
         if self._chain.padded or not call.lengths:
             binding.graph = Graph.capture(stream, lambda: context.execute_async_v3(stream.handle))
         if binding.graph:
             binding.graph.launch()
-            stream.synchronize()
+        stream.synchronize()
 
     def _settle(self) -> None:
         for stream in self._streams:

@@ -1,0 +1,1 @@
+"""What tests and benchmarks stand on: brokers, worker processes, models and text."""
