@@ -19,7 +19,9 @@ from headrace.schemas.inputs import read_inputs
 from headrace.schemas.service import Service
 from headrace.schemas.timings import OpTiming
 
+# A large call is cut into batches, which the executor's threads overlap.
 _BATCH_ROWS = 4096
+_BATCH_BYTES = 256 << 20
 
 
 class Pipeline:
@@ -55,8 +57,10 @@ class Pipeline:
 
     def _run(self, columns: Columns, rows: int) -> Iterator[tuple[int, Outcome]]:
         running: deque[tuple[int, Future[Outcome]]] = deque()
-        for start in range(0, rows, _BATCH_ROWS):
-            end = min(start + _BATCH_ROWS, rows)
+        row_bytes = sum(column[0].nbytes for column in columns.values() if isinstance(column, np.ndarray))
+        size = min(_BATCH_ROWS, 1 << (_BATCH_BYTES // max(row_bytes, 1) // 2).bit_length())
+        for start in range(0, rows, size):
+            end = min(start + size, rows)
             batch = {name: _between(column, start, end) for name, column in columns.items()}
             running.append((start, self._executor.submit(self._workflow, batch, end - start)))
             while len(running) > (self._executor.threads if end < rows else 0):

@@ -59,7 +59,9 @@ class Builder:
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, library.logger)
         # The parser owns the weights, and may point into `content`: both must outlive the build.
-        content = _in_half_precision(model) if model.spec.precision == "fp16" else model.content
+        content = model.content
+        if model.spec.precision == "fp16" and isinstance(content, Path):
+            content = in_half_precision(content)
         if not (parser.parse_from_file(str(content)) if isinstance(content, Path) else parser.parse(content)):
             library.complaint()
             raise EngineError(_refusal(model, parser))
@@ -86,19 +88,18 @@ class Builder:
         return bytes(plan)
 
 
-def _in_half_precision(model: OnnxModel) -> bytes:
+def in_half_precision(path: Path) -> bytes:
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel as Graph
 
-    assert isinstance(model.content, Path)
     try:
         with warnings.catch_warnings(action="ignore"):
-            half = convert_float_to_float16(onnx.load(model.content, format="protobuf"), keep_io_types=True)
+            half = convert_float_to_float16(onnx.load(path, format="protobuf"), keep_io_types=True)
         # The converter appends its casts, and TensorRT's parser needs nodes in order.
         Graph(half).topological_sort()
         content: bytes = half.SerializeToString()
     except Exception as error:
-        raise EngineError(f'model "{model.name}" can\'t be converted to fp16: {error}') from None
+        raise EngineError(f"{path} can't be converted to fp16: {error}") from None
     return content
 
 

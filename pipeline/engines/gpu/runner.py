@@ -68,7 +68,6 @@ class GpuRunner:
             self._addresses = {key: int(self._memory) + offset for key, offset in program.device_offsets.items()}
             # A bucket's spare rows are never uploaded. They must still hold values that a model can take.
             cuda.memset_d8_async(int(self._memory), 0, program.device_bytes, self._streams[0])
-            self._streams[0].synchronize()
             for bucket in program.buckets:
                 for call in chain.calls:
                     self._warm(call, program.bucket_of(call, bucket))
