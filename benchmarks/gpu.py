@@ -49,7 +49,8 @@ class Text:
 
     def engine_inputs(self, chain, rows):
         ids = Ragged.from_rows([np.array(row) for row in self.tokens(rows)])
-        return dict.fromkeys(chain.inputs, ids)
+        ones = Ragged(np.ones_like(ids.values), ids.offsets)
+        return {ref: ids if ref.endswith("input_ids") else ones for ref in chain.inputs}
 
     def host_stage(self):
         """Tokenising, and reading the ids into Python."""

@@ -25,7 +25,8 @@ def describe(library, device):
     return (
         f"# GPU check, {time.strftime('%Y-%m-%d')}\n\n"
         f"{device.name} (compute capability {device.sm / 10}), CUDA {driver // 1000}.{driver % 1000 // 10} driver, "
-        f"{os.cpu_count()} CPU cores. Python {platform.python_version()}, {library.flavour} {library.version}, {packages}.\n"
+        f"{os.cpu_count()} CPU cores. Python {platform.python_version()}, "
+        f"{library.flavour} {library.version}, {packages}.\n"
     )
 
 

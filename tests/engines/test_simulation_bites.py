@@ -29,7 +29,7 @@ def scenario(write_service, folder, **settings):
     x, file = floats(50, 32), write_service(services.ENSEMBLE)
     for can_capture in (True, False):
         with simulated_gpu(can_capture=can_capture, **settings) as machine, Pipeline.from_file(file, "main") as run:
-            machine.refused_run = machine.counts["execute"] + 6
+            machine.refused_run = machine.counts["execute"] + 10
             np.testing.assert_allclose(run({"x": x})["both"], services.ensemble_answers(x), atol=1e-5)
 
 
