@@ -87,7 +87,7 @@ def test_a_piece_that_tensorrt_refuses_fails_its_row_and_the_next_is_served(scor
 def test_the_gpu_is_chosen_by_index(write_service, scorer):
     file = write_service(services.SCORER, worker={"gpu": 1})
     with simulated_gpu(devices=2) as machine, Pipeline.from_file(file, "main"):
-        assert (machine.counts["device 0"], machine.counts["device 1"]) == (0, 1)
+        assert machine.counts["device 1"] and not machine.counts["device 0"]
     with simulated_gpu(devices=1), pytest.raises(HeadraceError, match="no GPU 1: 1 visible"):
         Pipeline.from_file(file, "main")
 

@@ -34,7 +34,7 @@ _DATA = files("headrace.worker") / "data/demo"
 
 def demo(query: str | None, backend: BackendChoice) -> None:
     configure_logs(logging.ERROR)
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     sentences = (_DATA / "sentences.txt").read_text(encoding="utf-8").splitlines()
     queries = [query] if query else _QUERIES
     with embedded_broker() as address, as_file(_DATA / "service.yaml") as file:

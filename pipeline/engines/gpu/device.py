@@ -1,10 +1,18 @@
 """One GPU, through the primary context that PyCUDA and TensorRT share."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from headrace.pipeline.engines.engine import DeviceFault, EngineError
 from headrace.pipeline.engines.gpu.libraries import open_driver
+
+
+@functools.cache
+def _primary_context(cuda: Any, index: int) -> Any:
+    """Kept for good: PyCUDA detaches a context that is collected, under whatever else in the process uses it."""
+    return cuda.Device(index).retain_primary_context()
 
 
 class Device:
@@ -18,7 +26,7 @@ class Device:
             self.name: str = device.name()
             major, minor = device.compute_capability()
             self.sm: int = major * 10 + minor
-            self._context = device.retain_primary_context()
+            self._context = _primary_context(cuda, index)
 
     @contextmanager
     def current(self) -> Iterator[None]:
