@@ -31,8 +31,8 @@ def test_an_install_runs_the_demo(tmp_path, way):
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     run("venv/bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", package, cwd=tmp_path)
     shutil.rmtree(source)
-    printed = run("venv/bin/headrace", "demo", "--query", "Which animal has eight arms?", cwd=tmp_path)
-    assert "octopus" in printed.split("Nearest to")[1].splitlines()[1]
+    printed = run("venv/bin/headrace", "demo", "--query", "What do I do about toothache?", cwd=tmp_path)
+    assert "My tooth aches" in printed.split("Nearest to")[1].splitlines()[1]
     assert all(part in printed for part in ("Backend: ONNX Runtime", "a second", "tokenize", "mean_pool"))
     assert "service.yaml" in run("venv/bin/headrace", "init", "starter", cwd=tmp_path)
     shutil.rmtree(tmp_path / "venv")

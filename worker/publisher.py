@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from typing import Any, TypeAlias
 
 import structlog
-from aiokafka.errors import KafkaTimeoutError
+from aiokafka.errors import KafkaError, KafkaTimeoutError
 
 from headrace.producers.cluster import Topic
 from headrace.schemas.errors import Failure, HeadraceError
@@ -117,17 +117,25 @@ class Publisher:
                 return builder
         raise HeadraceError(f"max.message.bytes of {topic.name}, {topic.max_message_bytes}, is too small to use")
 
-    async def _send(self, builder: Any, topic: str, partition: int) -> asyncio.Future[Any]:
+    async def _send(self, builder: Any, topic: str, partition: int) -> Awaitable[None]:
         while True:
             try:
-                acknowledgement: asyncio.Future[Any] = await self._producer.send_batch(
-                    builder, topic, partition=partition
-                )
+                delivery = await self._producer.send_batch(builder, topic, partition=partition)
             except KafkaTimeoutError:
                 # It was never queued, so sending it again repeats nothing.
                 log.warning("waiting for the broker", topic=topic, partition=partition)
             else:
-                return acknowledgement
+                return asyncio.create_task(_acknowledged(delivery, topic))
+
+
+async def _acknowledged(delivery: Awaitable[Any], topic: str) -> None:
+    try:
+        await delivery
+    except KafkaError as error:
+        raise HeadraceError(
+            f"the broker refused a write to {topic}: {error}. Check the topic's permissions and settings; "
+            "a compacted topic refuses records with no key"
+        ) from error
 
 
 def _cause(batch: Answered, run: Run, index: int, record: Any) -> Headers:

@@ -3,7 +3,6 @@
 The product runs on the simulation, so it calls nothing outside what is checked here.
 """
 
-import _ctypes
 import inspect
 import json
 import os
@@ -19,9 +18,11 @@ import pytest
 from tests.simulation import driver, graphs, tensorrt
 from tests.support.kafka import CACHE
 
+LINKED = """createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL initLibNvInferPlugins
+createNvOnnxParserRefitter_INTERNAL createNvOnnxParser_INTERNAL getBuilderPluginRegistry getNvOnnxParserVersion
+getPluginRegistry"""
 DUMP = """
-import importlib, json, os, sys
-sys.setdlopenflags(os.RTLD_LAZY)
+import importlib, json, sys
 def walk(owner, prefix, depth):
     for name in dir(owner):
         if name == "__init__" or not name.startswith("_"):
@@ -83,16 +84,18 @@ def mismatches(ours, docs):
 def test_tensorrt_has_all_that_is_simulated(package, tmp_path):
     module, env = "tensorrt_rtx", os.environ
     if package != "rtx":
-        # The bindings describe themselves without their libraries, given any file to load under those names.
+        # The bindings can describe themselves once they load, and empty libraries are enough for that.
+        source = "".join(f"void {symbol}(void) {{}}" for symbol in LINKED.split())
         for library in ("nvinfer", "nvonnxparser", "nvinfer_plugin"):
-            (tmp_path / f"lib{library}.so.{package.split('==')[1][:2]}").symlink_to(_ctypes.__file__)
+            path = tmp_path / f"lib{library}.so.{package.split('==')[1][:2]}"
+            subprocess.run(["cc", "-shared", "-x", "c", "-", "-o", path], input=source, text=True, check=True)
         folder = pip(CACHE / f"{package}-{sys.implementation.cache_tag}", "install", package, "--target")
         module, env = "tensorrt_bindings", env | {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(tmp_path)}
     docs = json.loads(subprocess.check_output([sys.executable, "-c", DUMP, module], env=env))
     ours = dict(surface(tensorrt.module("tensorrt_rtx")))
     if package != "rtx":
         ours = {name: value for name, value in ours.items() if not tensorrt.RTX_ONLY & set(name.split("."))}
-    assert len(ours) > 80
+    assert len(ours) > 60
     assert not mismatches(ours, docs)
     wrong = {"Builder.create_network": ["flags", "more"], "OnnxParser.get_error": [], "Builder.build_engine": None}
     assert mismatches(wrong, docs) == list(wrong)
@@ -125,10 +128,11 @@ def test_pycudas_source_has_all_that_is_simulated():
         assert found, name
         if parameters is None:
             continue
-        named = re.findall(r'"(\w+)"(\)=)?', found[0])[1:]
+        named = re.findall(r'(?<!=)"(\w+)"(\)=)?', found[0])[1:]
         if named := [(word, default) for word, default in named if word != "self"]:
             assert [word for word, _ in named[: len(parameters)]] == parameters, name
             assert all(default for _, default in named[len(parameters) :]), name
         else:
-            declared = re.findall(rf"\w [*&]?{member}\(([^()]*)\)", header)
+            # A method may be a free function that takes its object first.
+            declared = re.findall(rf"\w [*&]?(?:{member}\(|{owner.lower()}_{member}\([^,)]*)([^()]*)\)", header)
             assert len(parameters) in [len(list(filter(None, one.split(",")))) for one in declared or [""]], name

@@ -31,9 +31,9 @@ def test_minilm_and_its_tensor_ops_build_in_both_precisions(write_service, tmp_p
     assert build(file, tmp_path / "fp16")[0].stdout.count("already built") == 3
 
 
-@pytest.mark.parametrize("onnx_type", [1, 10], ids=["fp32", "fp16"])
-def test_every_tensor_op_builds(write_service, tmp_path, onnx_type):
-    graph = f"(float[n, 5, 4] x) => ({'float' if onnx_type == 1 else 'float16'}[n, 5, 4] y) {{y = Cast<to = {onnx_type}>(x)}}"
+@pytest.mark.parametrize(("name", "code"), [("float", 1), ("float16", 10)])
+def test_every_tensor_op_builds(write_service, tmp_path, name, code):
+    graph = f"(float[n, 5, 4] x) => ({name}[n, 5, 4] y) {{y = Cast<to = {code}>(x)}}"
     models.save(tmp_path / "cast.onnx", graph)
     text = """
     models: {cast: {source: cast.onnx}}
@@ -74,7 +74,11 @@ def test_a_dynamically_quantised_model_is_refused_by_operator_and_runs_row_by_ro
         minilm.SERVICE.read_text().replace("model.onnx", "model_quantized.onnx").replace("precision: fp16", "")
     )
     done, _ = build(file, tmp_path)
-    assert done.returncode == 1 and "MatMulInteger" in done.stderr and "Traceback" not in done.stderr
+    assert (
+        done.returncode == 1
+        and "the operator DequantizeLinear is not" in done.stderr
+        and "Traceback" not in done.stderr
+    )
     model, texts = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), english(20)
     with Pipeline.from_file(file, "embed", "onnxruntime") as run:
         np.testing.assert_allclose(

@@ -25,7 +25,13 @@ def single(op="mine", x="{dtype: float32, shape: [2]}", config="{}"):
 
 
 def mine(body, more=""):
-    return f"@register('mine')\nclass Mine(Op):\n    def process(self, batch):\n        x = batch['x']\n        {body}\n{more}"
+    return f"""
+@register("mine")
+class Mine(Op):
+    def process(self, batch):
+        x = batch["x"]
+        {body}
+{more}"""
 
 
 def test_an_op_gets_its_typed_config_and_its_marks_are_timed(write_service):

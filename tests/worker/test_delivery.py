@@ -189,7 +189,14 @@ def status(port, path):
 def test_a_fatal_cuda_error_fails_health_commits_nothing_unanswered_and_exits(deploy, tmp_path):
     models.scorer(tmp_path / "scorer.onnx")
     # Its teardown waits, which keeps the failing process there to be asked.
-    ops = "@register('hold')\nclass Hold(Op):\n    process = lambda _, batch: {'y': batch['x']}\n    teardown = lambda _: time.sleep(60)"
+    ops = """
+@register("hold")
+class Hold(Op):
+    def process(self, batch):
+        return {"y": batch["x"]}
+    def teardown(self):
+        time.sleep(60)
+"""
     text = services.SCORER.replace("nodes: {", "nodes: {hold: {op: hold, reads: request}, ")
     service, fault = deploy(text, ops, endpoints={"main": {"workflow": "main"}}), tmp_path / "fault"
     settings = {"SIMULATION": json.dumps({"fault_file": str(fault)})}

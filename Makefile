@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv/.base
+	$(BIN)/headrace demo
+
+test: .venv/.dev lint
+	@sh tests/support/install-tools.sh
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/.dev
+	@sh tests/support/install-tools.sh
+	$(BIN)/python -m benchmarks.backlog
+
+# Runs in the Python that you name, which already has its GPU libraries: see docs/gpu.md.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check gpu-report.md
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Headrace needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev,rtx]'
+	@touch $@ .venv/.base
