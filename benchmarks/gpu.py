@@ -22,6 +22,7 @@ from tests.support import minilm
 from tests.support.english import english
 
 ROUNDS = 3
+TARGETS = {"Bare engine": 0.9, "Plain TensorRT": 2, "PyTorch": 2}
 RANDOM_BATCHES = 10_000
 DEVICE = "cuda"
 
@@ -153,7 +154,7 @@ class PlainTensorRT:
 
 
 def bare_engine(work, program, stack):
-    """The model's own engine, replayed at the shapes of Headrace's pieces on data that is already on the GPU."""
+    """The model's own engine, replayed on one stream at Headrace's padded shapes, on data already on the GPU."""
     runner, call, pieces = program.open(stack), program.chain.calls[0], []
     for start in range(0, len(work.rows), 4096):
         rows = work.rows[start : start + 4096]
@@ -216,24 +217,31 @@ def main(folder, name):
         contenders = {
             "Headrace": lambda: headrace(work.rows),
             "Bare engine on resident data": bare_engine(work, program, stack),
-            f"CPU stage alone: {work.host_stage.__doc__.lower().rstrip('.')}": work.host_stage,
+            f"CPU stage alone: {work.host_stage.__doc__.rstrip('.')}": work.host_stage,
             **at_best_size("Plain TensorRT loop", PlainTensorRT(work, gpu, folder / work.peer_model).at, work),
             **at_best_size("PyTorch", lambda size: pytorch(work, size), work),
         }
         expected, rates = headrace(work.rows), {label: [] for label in contenders}
+        errors = {}
         for _ in range(ROUNDS):
             for label, run in contenders.items():
                 seconds, answers = timed(run)
                 rates[label].append(len(work.rows) / seconds)
                 if answers is not None:
                     error = np.linalg.norm(answers - expected, axis=1) / np.linalg.norm(expected, axis=1)
-                    assert error.max() < 0.02, f"{label} differs from Headrace by {error.max()}"
+                    errors[label] = float(error.max())
         del contenders, run
     ours = statistics.median(rates["Headrace"])
     print("\n| Contender | Rows a second | Range | Headrace is |\n|---|---|---|---|")
     for label, runs in rates.items():
         median = statistics.median(runs)
         print(f"| {label} | {median:,.0f} | {min(runs):,.0f} to {max(runs):,.0f} | {ours / median:.2f} times |")
+    print()
+    for label, runs in rates.items():
+        if target := next((target for start, target in TARGETS.items() if label.startswith(start)), None):
+            print(f"- {'Met' if ours >= target * statistics.median(runs) else 'MISSED'}: {target} times {label}")
+    print(f"- {'MISSED' if growth > 0 else 'Met'}: flat device memory")
+    assert all(error < 0.02 for error in errors.values()), f"answers differ from Headrace's: {errors}"
 
 
 if __name__ == "__main__":

@@ -85,7 +85,11 @@ def main(report):
             for name in ("minilm", "resnet"):
                 step(f"verify {name}", "headrace", "verify", folder / f"{name}.yaml")
                 step(f"Benchmark {name}", "benchmarks.gpu", folder, name, fenced=False)
-    write(f"Failed: {'; '.join(failures)}." if failures else "Every check passed.")
+    write(
+        f"Failed: {'; '.join(failures)}."
+        if failures
+        else "The answers are right. Each benchmark lists the speed targets met and missed."
+    )
     sys.exit(bool(failures))
 
 

@@ -3,14 +3,15 @@
 import logging
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import Self
+from itertools import product
+from typing import Self, TypeAlias
 
 from headrace.pipeline.engines.backends import BackendChoice, Backends
 from headrace.pipeline.lane import Lane, Outcome
-from headrace.pipeline.plan import compile_plans
+from headrace.pipeline.plan import Plan, compile_plans
 from headrace.pipeline.plugins import describe
 from headrace.pipeline.resources import Resources
 from headrace.schemas.columns import Columns
@@ -22,37 +23,45 @@ _THREADS_ON_CPU = 2
 _THREADS_ON_GPU = 4
 
 
-class Executor:
-    """Ready once constructed: plans are compiled, engines warm and every thread's ops set up."""
+_Jobs: TypeAlias = "queue.SimpleQueue[tuple[Columns, int, Future[Outcome]] | None]"
 
-    def __init__(self, service: Service, workflows: Iterable[str], backend: BackendChoice = "auto") -> None:
-        self._jobs: queue.SimpleQueue[tuple[str, Columns, int, Future[Outcome]] | None] = queue.SimpleQueue()
+
+class Executor:
+    """Ready once constructed: plans are compiled, engines warm and every thread's ops set up.
+
+    `pools` names groups of threads and the workflow that each runs, so a slow one holds up no other.
+    """
+
+    def __init__(self, service: Service, pools: Mapping[str, str], backend: BackendChoice = "auto") -> None:
+        self._jobs: dict[str, _Jobs] = {name: queue.SimpleQueue() for name in pools}
         self._threads: list[threading.Thread] = []
         self._closed = False
         with ExitStack() as stack:
             self.backends = stack.enter_context(Backends(service, backend))
             self._resources = Resources(service, self.backends)
-            self.plans = compile_plans(workflows, self._resources)
-            chains = [chain for plan in self.plans.values() for chain in plan.chains]
+            self.plans = compile_plans(pools.values(), self._resources)
+            chains = [chain for workflow in pools.values() for chain in self.plans[workflow].chains]
             on_gpu = any(chain.backend == "tensorrt" for chain in chains)
+            #: In each pool.
             self.threads = service.file.worker.threads or (_THREADS_ON_GPU if on_gpu else _THREADS_ON_CPU)
             self.programs = self.backends.prepare(chains, self.threads)
             stack.callback(self._stop)
             # One at a time, because warming up allocates and captures graphs.
-            for index in range(self.threads):
+            for name, _ in product(pools, range(self.threads)):
                 ready: Future[None] = Future()
                 # As daemons, so that an op that never returns can't keep the process from exiting.
-                thread = threading.Thread(target=self._serve, args=(ready,), name=f"lane-{index}", daemon=True)
+                arguments = (self.plans[pools[name]], self._jobs[name], ready)
+                thread = threading.Thread(target=self._serve, args=arguments, name=name, daemon=True)
                 thread.start()
                 self._threads.append(thread)
                 ready.result()
             self._stack = stack.pop_all()
 
-    def submit(self, workflow: str, columns: Columns, rows: int) -> Future[Outcome]:
+    def submit(self, pool: str, columns: Columns, rows: int) -> Future[Outcome]:
         if self._closed:
             raise RuntimeError("the pipeline is closed")
         future: Future[Outcome] = Future()
-        self._jobs.put((workflow, columns, rows, future))
+        self._jobs[pool].put((columns, rows, future))
         return future
 
     def close(self) -> None:
@@ -66,18 +75,18 @@ class Executor:
         self.close()
 
     def _stop(self) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
+        for jobs, _ in product(self._jobs.values(), range(self.threads)):
+            jobs.put(None)
         for thread in self._threads:
             thread.join()
 
-    def _serve(self, ready: Future[None]) -> None:
+    def _serve(self, plan: Plan, jobs: _Jobs, ready: Future[None]) -> None:
         try:
             with ExitStack() as stack:
-                lanes = {name: Lane(plan, self.programs, self._resources, stack) for name, plan in self.plans.items()}
+                lane = Lane(plan, self.programs, self._resources, stack)
                 ready.set_result(None)
-                while job := self._jobs.get():
-                    _run(lanes[job[0]], *job[1:])
+                while job := jobs.get():
+                    _run(lane, *job)
                     del job
         except BaseException as error:
             if ready.done():

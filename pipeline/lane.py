@@ -76,7 +76,7 @@ class Lane:
             made = step.run(columns, len(rows), rejected, outcome.ops)
         except DeviceFault:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if len(rows) == 1 and not rejected:
                 rejected[0] = self._blame(step, error)
         if made is not None and not rejected:
@@ -93,7 +93,7 @@ class Lane:
             for part_rows, part in self._attempt(step, _take(columns, group), rows[group], outcome)
         ]
 
-    def _blame(self, step: Step, error: Exception) -> Failure:
+    def _blame(self, step: Step, error: BaseException) -> Failure:
         if isinstance(error, NodeFailed):
             return Failure("op_failed", error.message, error.node)
         # The exception's message may quote the request, so only the sender gets it.

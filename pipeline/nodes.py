@@ -41,6 +41,8 @@ class Node:
             call = Call(self.name, self.op_name, self.stage, model, self.reads, takes, gives, op.per_position)
             return replace(self, outputs=gives, call=call)
         outputs = op.output_types(inputs, resources)
+        if not all(kind is None or isinstance(kind, ColumnType) for kind in outputs.values()):
+            raise ValueError('output_types must give a ColumnType for each output, such as ColumnType("int64", (-1,))')
         return replace(self, outputs={name: _labelled(kind, self.name, name) for name, kind in outputs.items()})
 
 
@@ -89,7 +91,9 @@ def _configure(workflow: str, name: str, stage: int, ops: Mapping[str, type[Op[A
         config = source.validate(op.config_type, spec.config, (*where, "config"))
     elif spec.config:
         key = next(iter(spec.config))
-        raise source.error((*where, "config", key), f'node "{name}": unknown option "{key}"; {spec.op} has none')
+        raise source.error(
+            (*where, "config", key), f'node "{name}": unknown option "{key}"; {spec.op} is no Op[Config]'
+        )
     return Node(name, spec.op, op, config, stage, where)
 
 

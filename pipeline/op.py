@@ -1,7 +1,9 @@
 """What an op is, and what it is handed."""
 
+import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, get_args, get_origin
 
 import numpy as np
@@ -42,19 +44,21 @@ class Batch(Mapping[str, Column]):
 
     def reject(self, where: ArrayLike, message: str, code: Literal["bad_request", "too_large"] = "bad_request") -> None:
         """Fail the rows where `where` is true. The op still returns a value, any value, for them."""
+        if code not in ("bad_request", "too_large"):
+            raise ValueError(f'reject takes the code "bad_request" or "too_large", not {code!r}')
         mask = np.asarray(where)
         if mask.dtype != bool or mask.shape != (self.rows,):
             raise ValueError(f"reject takes one boolean for each of the {self.rows} rows")
         for row in np.flatnonzero(mask).tolist():
-            self.rejected.setdefault(row, Failure(code, message, self._node))
+            self.rejected.setdefault(row, Failure(code, str(message), self._node))
 
     def mark(self, tag: str) -> None:
         """Note the present time under `tag` in this run's timings."""
-        self.marks[tag] = time.time_ns()
+        self.marks[str(tag)] = time.time_ns()
 
     def count(self, name: str, amount: int = 1) -> None:
         """Add to a counter in this run's timings."""
-        self.counts[name] = self.counts.get(name, 0) + int(amount)
+        self.counts[str(name)] = self.counts.get(str(name), 0) + int(amount)
 
 
 class Op(Generic[ConfigT]):
@@ -89,7 +93,7 @@ class Op(Generic[ConfigT]):
 
     def process(self, batch: Batch) -> Columns:
         """Return each of `outputs`, with one value for each row."""
-        raise NotImplementedError(f"{type(self).__name__} defines no process method")
+        raise NotImplementedError
 
 
 class EngineOp(Op[ConfigT]):
@@ -117,6 +121,10 @@ def register(name: str) -> Callable[[type[OpT]], type[OpT]]:
             raise TypeError(f"{op.__name__} must be a subclass of Op")
         if isinstance(op.outputs, str) or isinstance(op.inputs, str):
             raise TypeError(f'{op.__name__}: inputs and outputs are tuples of names, such as ("y",)')
+        if not issubclass(op, EngineOp) and (op.process is Op.process or inspect.iscoroutinefunction(op.process)):
+            raise TypeError(f"{op.__name__} needs a plain method process(self, batch)")
+        if op.config_type is not None and not (is_dataclass(op.config_type) or hasattr(op.config_type, "model_fields")):
+            raise TypeError(f"{op.config_type.__name__}, the config of {op.__name__}, needs @dataclass")
         ops = REGISTRY.setdefault(op.__module__, {})
         if ops.get(name, op).__qualname__ != op.__qualname__:
             raise TypeError(f'the op "{name}" is already registered, as {ops[name].__qualname__}')

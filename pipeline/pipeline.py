@@ -32,7 +32,7 @@ class Pipeline:
         self.timings: list[OpTiming] = []
         self._inputs = service.workflow(workflow).inputs
         self._workflow = workflow
-        self._executor = Executor(service, [workflow], backend)
+        self._executor = Executor(service, {workflow: workflow}, backend)
         self._close = weakref.finalize(self, self._executor.close)
 
     @classmethod
@@ -41,7 +41,8 @@ class Pipeline:
 
     def __call__(self, inputs: Mapping[str, object]) -> dict[str, Column]:
         """Raises `RequestError` for the first row that fails."""
-        given = (inputs.get(name) for name, spec in self._inputs.items() if not spec.shared)
+        names = [name for name, spec in self._inputs.items() if not spec.shared]
+        given = map(inputs.get, names) if isinstance(inputs, Mapping) else ()
         rows = next((len(value) for value in given if isinstance(value, Sized)), 1)
         if not rows:
             raise RequestError(Failure("bad_request", "the inputs have no rows"))

@@ -1,7 +1,36 @@
 """The callers' side: send requests and await their results. Loads no model library."""
 
-from headrace.producers.client import Client
-from headrace.schemas.errors import HeadraceError, RequestError, ServiceError
+from headrace.producers.client import Client, Item
+from headrace.producers.sync_client import SyncClient
+from headrace.schemas.columns import Ragged
+from headrace.schemas.errors import (
+    BadRequest,
+    Expired,
+    HeadraceError,
+    OpFailed,
+    Poison,
+    RequestError,
+    ServiceError,
+    TimedOut,
+    TooLarge,
+    WrongVariant,
+)
 from headrace.schemas.results import Result
 
-__all__ = ["Client", "HeadraceError", "RequestError", "Result", "ServiceError"]
+__all__ = [
+    "BadRequest",
+    "Client",
+    "Expired",
+    "HeadraceError",
+    "Item",
+    "OpFailed",
+    "Poison",
+    "Ragged",
+    "RequestError",
+    "Result",
+    "ServiceError",
+    "SyncClient",
+    "TimedOut",
+    "TooLarge",
+    "WrongVariant",
+]

@@ -1,191 +1,228 @@
 """`Client`: call a service without learning Kafka."""
 
 import asyncio
-import itertools
-import random
-import time
-import uuid
-from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, suppress
+import logging
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Integral
 from os import PathLike
-from typing import Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeAlias
 
-import msgspec
-from aiokafka import TopicPartition
-from aiokafka.errors import MessageSizeTooLargeError
-from aiokafka.partitioner import murmur2
+from aiokafka.errors import KafkaError
 
-from headrace.producers.cluster import new_consumer, new_producer, open_cluster
-from headrace.schemas.errors import Failure, HeadraceError, RequestError
-from headrace.schemas.requests import Request, encode_request
-from headrace.schemas.results import Result, decode_result, read_outputs
-from headrace.schemas.service import Endpoint, Service, Variant
+from headrace.producers.cluster import Topic, open_cluster
+from headrace.producers.exchange import Exchange, abandon
+from headrace.producers.router import Router
+from headrace.producers.transport import Transport
+from headrace.producers.writer import Headers
+from headrace.schemas.errors import Failure, HeadraceError, RequestError, ServiceError
+from headrace.schemas.inputs import read_inputs
+from headrace.schemas.requests import Request
+from headrace.schemas.results import Result
+from headrace.schemas.service import Service
+
+log = logging.getLogger(__name__)
+
+Inputs: TypeAlias = Mapping[str, Any]
 
 
-class _Route(NamedTuple):
-    endpoint: Endpoint
-    partition: int
-    variant: Variant
-    key: bytes | None
+class Item(NamedTuple):
+    """One request. `call` and `send` take the same options by keyword."""
+
+    inputs: Inputs
+    key: str | bytes | None = None
+    #: For variants to `match`. They travel as Kafka headers.
+    tags: Mapping[str, str] | None = None
+    rows: int | None = None
+    variant: str | None = None
+    outputs: Sequence[str] | None = None
+    trace: bool = False
+    timeout_ms: int | None = None
 
 
-class Client:
-    """Use it with `async with`. It needs the service file, but none of its models or plugins."""
+Items: TypeAlias = Iterable[Inputs | Item] | AsyncIterable[Inputs | Item]
 
-    def __init__(self, service: Service) -> None:
+
+class FromService:
+    """A client needs the service's description, but none of its models or plugins."""
+
+    def __init__(self, service: Service, reply_to: str | None = None, file: Path | None = None) -> None:
         self._service = service
-        self._prefix = uuid.uuid4().hex[:16]
-        self._numbers = itertools.count()
-        self._waiting: dict[str, asyncio.Future[Result]] = {}
-        self._served: dict[str, list[tuple[int, Variant]]] = {}
-        self._listeners: dict[str, asyncio.Task[None]] = {}
-        self._starting = asyncio.Lock()
-        self._stack = AsyncExitStack()
-        self._producer: Any = None
+        self._reply_to = reply_to
+        self._file = file
 
     @classmethod
-    def from_file(cls, path: str | PathLike[str]) -> Self:
-        return cls(Service.from_file(path))
+    def from_file(cls, path: str | PathLike[str], *, reply_to: str | None = None) -> Self:
+        """The file is watched, so that changed weights reach a running client."""
+        return cls(Service.from_file(path, for_client=True), reply_to, Path(path).absolute())
+
+    @classmethod
+    def from_string(cls, text: str, *, reply_to: str | None = None) -> Self:
+        return cls(Service.from_string(text, for_client=True), reply_to)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, object], *, reply_to: str | None = None) -> Self:
+        return cls(Service.from_dict(data), reply_to)
+
+
+class Client(FromService):
+    """Use it with `async with`."""
+
+    _transport: Transport | None = None
+    _watcher: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
-        service = self._service
-        if not service.endpoints:
-            raise service.source.error((), "the service has no endpoints to call")
-        endpoints = service.endpoints.values()
-        async with open_cluster(service) as cluster:
-            self._topics = await cluster.require(name for one in endpoints for name in one.topics[:2])
-        for endpoint in endpoints:
-            partitions = range(self._topics[endpoint.topics.requests].partitions)
-            self._served[endpoint.name] = [
-                (one, variant) for one in partitions if (variant := endpoint.variant_on(one))
-            ]
-        requests = [self._topics[endpoint.topics.requests] for endpoint in endpoints]
-        self._producer = await self._stack.enter_async_context(new_producer(service, requests))
+        self._routers: dict[str, Router] = {}
+        await self._adopt(self._service)
+        self._transport = Transport(self._service)
+        if self._file:
+            self._watcher = asyncio.create_task(self._watch(self._file))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._producer = None
-        await self._stack.aclose()
-        self._listeners.clear()
-        self._fail_waiting(HeadraceError("the client was closed"))
+        transport, self._transport = self._transport, None
+        if self._watcher:
+            await abandon([self._watcher])
+        if transport:
+            await transport.close()
 
-    async def send(
-        self,
-        endpoint: str,
-        inputs: Mapping[str, object],
-        *,
-        key: str | bytes | None = None,
-        rows: int | None = None,
-    ) -> str:
-        """Publish a request without waiting for its result. Returns its id once the broker has it."""
-        name = self._new_id()
-        await self._publish(self._route(endpoint, key), Request(inputs, name, rows))
-        return name
+    async def call(self, endpoint: str, inputs: Inputs, **options: Any) -> Result:
+        """Takes the options of `Item`. Raises the `RequestError` for the code with which the request fails."""
+        return await (await self._start(endpoint, Item(inputs, **options)))
 
-    async def call(
-        self,
-        endpoint: str,
-        inputs: Mapping[str, object],
-        *,
-        key: str | bytes | None = None,
-        rows: int | None = None,
-        outputs: Iterable[str] | None = None,
-        trace: bool = False,
-        timeout_ms: int | None = None,
-    ) -> Result:
-        """Raises `RequestError` where the request fails, with the code `timeout` if no result comes."""
-        route = self._route(endpoint, key)
-        timeout_ms = timeout_ms or route.variant.timeout_ms
-        await self._listen(route.endpoint.topics.results)
-        name = self._new_id()
-        wanted = None if outputs is None else list(outputs)
-        request = Request(inputs, name, rows, wanted, int(time.time() * 1000) + timeout_ms, trace or None)
-        answered: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._waiting[name] = answered
+    async def send(self, endpoint: str, inputs: Inputs, **options: Any) -> str:
+        """Publish a request that has no deadline. Returns its id once the broker has it, and awaits no result."""
+        item = Item(inputs, **options)
+        exchange, request = self._prepare(endpoint, item)
+        request.inputs = _inputs(exchange, item)
+        if not exchange.transport.is_open(exchange.target, None):
+            await exchange.transport.open(exchange.target, None)
         try:
-            async with asyncio.timeout(timeout_ms / 1000):
-                await self._publish(route, request)
-                result = await answered
-        except TimeoutError:
-            message = f"no result within {timeout_ms} ms; is a worker serving {route.endpoint.topics.requests}?"
-            raise RequestError(Failure("timeout", message)) from None
+            await exchange.send(request, exchange.target.place(exchange.key), wants_result=False)
         finally:
-            del self._waiting[name]
-        if result.error:
-            raise RequestError(result.error)
-        result.outputs = read_outputs(result.outputs)
-        return result
+            exchange.transport.forget(str(request.id))
+        return str(request.id)
 
     async def map(
-        self, endpoint: str, inputs: Iterable[Mapping[str, object]], *, in_flight: int = 512
-    ) -> AsyncIterator[Result]:
-        """`call` for each item, several at once, with the results in order. Stops at the first failure."""
-        calls: deque[asyncio.Task[Result]] = deque()
+        self, endpoint: str, items: Items, *, in_flight: int = 512, return_errors: bool = False
+    ) -> AsyncIterator[Any]:
+        """Call for each item, several at once, and yield each `Result` in order.
+
+        The first failure is raised, unless `return_errors` asks for each `RequestError` in its result's place.
+        """
+        if in_flight < 1:
+            raise ValueError("in_flight must be at least 1")
+        started: asyncio.Queue[asyncio.Future[Result] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(in_flight)
+        feeder = asyncio.create_task(self._feed(endpoint, items, room, started.put_nowait))
         try:
-            for item in inputs:
-                calls.append(asyncio.create_task(self.call(endpoint, item)))
-                if len(calls) >= in_flight:
-                    yield await calls.popleft()
-            while calls:
-                yield await calls.popleft()
+            while call := await started.get():
+                try:
+                    yield await call
+                except RequestError as error:
+                    if not return_errors:
+                        raise
+                    yield error
+                room.release()
+            await feeder
         finally:
-            for call in calls:
-                call.cancel()
-            await asyncio.gather(*calls, return_exceptions=True)
+            await abandon([feeder])
+            await abandon([call for _ in range(started.qsize()) if (call := started.get_nowait())])
 
-    def _new_id(self) -> str:
-        return f"{self._prefix}-{next(self._numbers)}"
+    async def _feed(self, endpoint: str, items: Items, room: asyncio.Semaphore, put: Callable[[Any], None]) -> None:
+        async def start(item: Inputs | Item) -> None:
+            await room.acquire()
+            try:
+                put(await self._start(endpoint, item if isinstance(item, Item) else Item(item)))
+            except RequestError as error:
+                put(failed := asyncio.get_running_loop().create_future())
+                failed.set_exception(error)
 
-    def _route(self, name: str, key: str | bytes | None) -> _Route:
-        if self._producer is None:
-            raise HeadraceError("the client is not open; use it inside `async with`")
-        endpoint, served = self._service.endpoint(name), self._served[name]
+        try:
+            if isinstance(items, AsyncIterable):
+                async for item in items:
+                    await start(item)
+            else:
+                for item in items:
+                    await start(item)
+        finally:
+            put(None)
+
+    async def _start(self, endpoint: str, item: Item) -> asyncio.Future[Result]:
+        exchange, request = self._prepare(endpoint, item)
+        target, size = exchange.target, exchange.target.variant.client.slice_rows
+        results = self._topics[self._reply_to or target.endpoint.topics.results]
+        if not exchange.transport.is_open(target, results):
+            await exchange.transport.open(target, results)
+        if size and item.rows and item.rows > size:
+            columns = read_inputs(item.inputs, target.encoder.specs, item.rows)
+            return asyncio.create_task(exchange.in_slices(request, columns, size))
+        request.inputs = _inputs(exchange, item)
+        return exchange.start(request)
+
+    def _prepare(self, endpoint: str, item: Item) -> tuple[Exchange, Request]:
+        if self._transport is None:
+            raise HeadraceError("the client is not open; use it inside a `with`")
+        if endpoint not in self._routers:
+            self._service.endpoint(endpoint)
+        _, key, tags, rows, variant, outputs, trace, timeout_ms = item
         key = key.encode() if isinstance(key, str) else key
-        place = random.randrange(len(served)) if key is None else murmur2(key) & 0x7FFFFFFF
-        return _Route(endpoint, *served[place % len(served)], key)
+        if not (key is None or isinstance(key, bytes)) or not (
+            rows is None or (isinstance(rows, Integral) and rows > 0)
+        ):
+            raise RequestError(Failure("bad_request", "key must be text or bytes, and rows a positive int"))
+        tags = {name: str(value) for name, value in tags.items()} if tags else {}
+        target = self._routers[endpoint].target(key, tags, variant)
+        if self._reply_to and self._reply_to not in target.endpoint.reply_topics:
+            raise ServiceError(f'"{self._reply_to}" is not among the reply_topics of endpoint "{endpoint}"')
+        headers: Headers = [(name, value.encode()) for name, value in tags.items()] if tags else []
+        wanted = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+        request = Request(
+            None,
+            self._transport.new_id(),
+            rows and int(rows),
+            wanted,
+            None,
+            trace or None,
+            variant,
+            None,
+            self._reply_to,
+        )
+        return Exchange(self._transport, target, key, headers, timeout_ms or target.variant.timeout_ms), request
 
-    async def _publish(self, route: _Route, request: Request) -> None:
-        topic = route.endpoint.topics.requests
-        value = encode_request(request, self._service.workflow(route.variant.workflow))
-        try:
-            await self._producer.send_and_wait(topic, value, route.key, route.partition)
-        except MessageSizeTooLargeError:
-            limit = self._topics[topic].max_message_bytes
-            message = f"the request is {len(value):,} bytes, and {topic} takes at most {limit:,}"
-            raise RequestError(Failure("too_large", message)) from None
+    async def _adopt(self, service: Service) -> None:
+        endpoints = service.endpoints.values()
+        if not endpoints:
+            raise service.source.error((), "the service has no endpoints to call")
+        names = [name for one in endpoints for name in (one.topics.requests, self._reply_to or one.topics.results)]
+        timeout_ms = max(variant.client.connect_timeout_ms for one in endpoints for variant in one.variants)
+        async with open_cluster(service, timeout_ms) as cluster:
+            topics: dict[str, Topic] = await cluster.require(names)
+        self._routers = {
+            one.name: Router(service, one, topics[one.topics.requests], self._routers.get(one.name))
+            for one in endpoints
+        }
+        self._service, self._topics = service, topics
 
-    async def _listen(self, topic: str) -> None:
-        """Stand at the end of the results topic before sending, so that no result can be missed."""
-        if topic not in self._listeners:
-            async with self._starting:
-                if topic not in self._listeners:
-                    consumer = await self._stack.enter_async_context(new_consumer(self._service))
-                    partitions = [TopicPartition(topic, number) for number in range(self._topics[topic].partitions)]
-                    consumer.assign(partitions)
-                    for partition, end in (await consumer.end_offsets(partitions)).items():
-                        consumer.seek(partition, end)
-                    self._listeners[topic] = listener = asyncio.create_task(self._collect(consumer))
-                    self._stack.callback(listener.cancel)
-        if self._listeners[topic].done():
-            self._listeners[topic].result()
+    async def _watch(self, file: Path) -> None:
+        problem = None
+        while True:
+            await asyncio.sleep(self._service.file.reload_interval_s)
+            try:
+                service = await asyncio.to_thread(partial(Service.from_file, file, for_client=True))
+                if service.file.kafka != self._service.file.kafka:
+                    raise ServiceError("its kafka section changed, which needs a new client")
+                if service.file != self._service.file:
+                    await self._adopt(service)
+                problem = None
+            except (HeadraceError, KafkaError) as error:
+                if problem != (problem := str(error)):
+                    log.warning("keeping the service as it was, because its changed file can't be used: %s", error)
 
-    async def _collect(self, consumer: Any) -> None:
-        own = self._prefix.encode()
-        try:
-            while True:
-                for records in (await consumer.getmany(timeout_ms=1000)).values():
-                    for record in records:
-                        # The topic holds every caller's results, and a worker's restart may repeat one.
-                        if record.value and own in record.value:
-                            with suppress(msgspec.DecodeError, KeyError, asyncio.InvalidStateError):
-                                result = decode_result(record.value)
-                                self._waiting[result.id].set_result(result)
-        except Exception as error:
-            self._fail_waiting(error)
-            raise
 
-    def _fail_waiting(self, error: Exception) -> None:
-        for answered in self._waiting.values():
-            if not answered.done():
-                answered.set_exception(error)
+def _inputs(exchange: Exchange, item: Item) -> dict[str, Any]:
+    encoder = exchange.target.encoder
+    if item.rows is None:
+        return encoder.row(item.inputs)
+    return encoder.columns(read_inputs(item.inputs, encoder.specs, item.rows), has_rows=True)

@@ -1,6 +1,7 @@
 """Connections to a service's Kafka cluster, with the settings that lose nothing."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,13 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import KafkaConnectionError, KafkaError, TopicAlreadyExistsError, for_code
 
+from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import HeadraceError
-from headrace.schemas.service import Endpoint, Service
+from headrace.schemas.service import Service
 
 #: Kafka's own default for `max.message.bytes`.
 DEFAULT_MESSAGE_BYTES = 1_048_588
-_CONNECT_TIMEOUT_MS = 10_000
+_CLOSE_TIMEOUT_S = 3
 
 
 @dataclass(frozen=True)
@@ -31,25 +33,31 @@ def _settings(service: Service) -> dict[str, Any]:
 
 def new_consumer(service: Service, **options: Any) -> Any:
     return AIOKafkaConsumer(
-        **_settings(service),
+        **_settings(service) | {"auto_offset_reset": "earliest"} | options,
         enable_auto_commit=False,
-        auto_offset_reset="earliest",
         isolation_level="read_committed",
         # An idle fetch holds up, for this long, any partition that becomes fetchable meanwhile.
         fetch_max_wait_ms=100,
         fetch_max_bytes=16 << 20,
-        **options,
     )
 
 
-def new_producer(service: Service, topics: Iterable[Topic]) -> Any:
+def new_producer(service: Service, topics: Iterable[Topic], compression: str | None = None) -> Any:
     limits = [topic.max_message_bytes for topic in topics]
     return AIOKafkaProducer(
         **_settings(service),
         enable_idempotence=True,
+        compression_type=compression,
         max_batch_size=min(DEFAULT_MESSAGE_BYTES, *limits),
         max_request_size=max(limits),
     )
+
+
+async def close_client(stop: Callable[[], Awaitable[None]]) -> None:
+    """With the broker away, aiokafka would wait for it for ever."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+            await stop()
 
 
 class Cluster:
@@ -58,21 +66,21 @@ class Cluster:
     def __init__(self, service: Service, admin: Any, embedded: bool) -> None:
         self.admin = admin
         self._service = service
-        self._embedded = embedded
+        self.embedded = embedded
 
     async def describe(self, names: Iterable[str]) -> dict[str, Topic]:
         """Those of these topics that exist."""
         names = list(dict.fromkeys(names))
         # Asking for a topic by name creates it on some brokers. That is the embedded broker's only way, but
         # on Kafka it would hide a misspelling.
-        found = await self.admin.describe_topics(names if self._embedded else None)
+        found = await self.admin.describe_topics(names if self.embedded else None)
         counts = {topic["topic"]: len(topic["partitions"]) for topic in found if topic["partitions"]}
         names = [name for name in names if name in counts]
         limits = await self._message_limits(names)
         return {name: Topic(name, counts[name], limits.get(name, DEFAULT_MESSAGE_BYTES)) for name in names}
 
     async def require(self, names: Iterable[str]) -> dict[str, Topic]:
-        names = list(names)
+        names = list(dict.fromkeys(names))
         topics = await self.describe(names)
         if missing := [name for name in names if name not in topics]:
             raise HeadraceError(
@@ -95,11 +103,11 @@ class Cluster:
 
     async def create(self, endpoint: Endpoint, partitions: int, replicas: int | None) -> list[str]:
         """Create those of an endpoint's topics that are missing, and return their names."""
-        existing = await self.describe(endpoint.topics)
+        existing = await self.describe(endpoint.all_topics)
         if requests := existing.get(endpoint.topics.requests):
             partitions = requests.partitions
         replicas = replicas or min(3, len((await self.admin.describe_cluster())["brokers"]))
-        missing = [NewTopic(name, partitions, replicas) for name in endpoint.topics if name not in existing]
+        missing = [NewTopic(name, partitions, replicas) for name in endpoint.all_topics if name not in existing]
         if missing:
             # A topic that fails is reported in the response, and raises nothing.
             for name, code, message in (await self.admin.create_topics(missing)).topic_errors:
@@ -112,15 +120,15 @@ class Cluster:
         limits = {}
         wanted = [ConfigResource(ConfigResourceType.TOPIC, name, {"max.message.bytes": None}) for name in names]
         with suppress(KafkaError):
-            for response in await self.admin.describe_configs(wanted) if names and not self._embedded else ():
+            for response in await self.admin.describe_configs(wanted) if names and not self.embedded else ():
                 for _, _, _, name, entries in response.resources:
                     limits[name] = int(entries[0][1]) if entries else DEFAULT_MESSAGE_BYTES
         return limits
 
 
 @asynccontextmanager
-async def open_cluster(service: Service) -> AsyncIterator[Cluster]:
-    admin = AIOKafkaAdminClient(**_settings(service), request_timeout_ms=_CONNECT_TIMEOUT_MS)
+async def open_cluster(service: Service, timeout_ms: int = 10_000) -> AsyncIterator[Cluster]:
+    admin = AIOKafkaAdminClient(**_settings(service), request_timeout_ms=timeout_ms)
     try:
         try:
             await admin.start()

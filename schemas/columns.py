@@ -33,6 +33,11 @@ class ColumnType:
     #: Valid integers lie in `range(bound)`. Generated inputs stay within it.
     bound: int | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        if not isinstance(self.dtype, str):
+            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+
     @property
     def numeric(self) -> bool:
         return self.dtype in NUMERIC_DTYPES

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import msgspec
 
@@ -37,7 +37,10 @@ class Failure(msgspec.Struct, omit_defaults=True):
 
 
 class RequestError(HeadraceError):
-    """A request, or one row of it, failed."""
+    """A request, or one row of it, failed. Constructing one gives the subclass for its code."""
+
+    def __new__(cls, failure: Failure) -> "RequestError":
+        return super().__new__(_ERRORS[failure.code], failure)
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
@@ -45,11 +48,47 @@ class RequestError(HeadraceError):
         self.code = failure.code
         self.op = failure.op
         self.row = failure.row
+        #: Set where the error came from a worker.
+        self.id: str | None = None
+        self.variant: str | None = None
 
     def __str__(self) -> str:
         op = "" if self.op is None else f' in "{self.op}"'
         row = "" if self.row is None else f" at row {self.row}"
         return f"{self.code}{op}{row}: {self.failure.message}"
+
+
+class BadRequest(RequestError):
+    """The inputs don't fit the workflow, or an op rejected them."""
+
+
+class TooLarge(RequestError):
+    """The request, one of its rows or its result is past a limit."""
+
+
+class WrongVariant(RequestError):
+    """Another variant than the one asked for would have served it."""
+
+
+class Expired(RequestError):
+    """Its deadline passed before it could run."""
+
+
+class OpFailed(RequestError):
+    """An op raised on it."""
+
+
+class TimedOut(RequestError):
+    """No result came in time."""
+
+
+class Poison(RequestError):
+    """It kills the worker."""
+
+
+_ERRORS: dict[Code, type[RequestError]] = dict(
+    zip(get_args(Code), (BadRequest, TooLarge, WrongVariant, Expired, OpFailed, TimedOut, Poison), strict=True)
+)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from headrace.schemas import tensors
-from headrace.schemas.columns import Column, ColumnType, Ragged, take
+from headrace.schemas.columns import Column, ColumnType, Ragged, concatenate
 from headrace.schemas.errors import Failure, RequestError, suggest
 from headrace.schemas.service_file import InputSpec
 
@@ -26,7 +26,7 @@ def read_input(value: object, spec: InputSpec, rows: int | None, json: bool = Fa
         else:
             row = tensors.read_row(value, kind, json)
             column = Ragged.from_rows([row], kind.axis) if kind.varies else row[np.newaxis]
-        return column if rows is None else take(column, np.zeros(rows, np.int64))
+        return concatenate([column] * (rows or 1))
     if kind.numeric:
         return tensors.read_rows(value, kind, rows, json)
     if isinstance(value, np.ndarray):
@@ -42,6 +42,8 @@ def read_inputs(
     values: Mapping[str, object], specs: Mapping[str, InputSpec], rows: int | None, json: bool = False
 ) -> dict[str, Column]:
     """A caller's Python values as columns, or `RequestError`."""
+    if not isinstance(values, Mapping):
+        raise RequestError(Failure("bad_request", f"expected a map of the inputs {', '.join(specs)}"))
     for name in values.keys() - specs.keys():
         raise RequestError(Failure("bad_request", f'unknown input "{name}"; {suggest(str(name), specs)}'))
     columns = {}

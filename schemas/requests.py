@@ -1,7 +1,7 @@
 """Request messages, decoded many at a time into columns."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import attrgetter
@@ -10,14 +10,16 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from headrace.schemas.columns import Column, Indices, concatenate, take
+from headrace.schemas.columns import Column, Columns, Indices, concatenate, take
 from headrace.schemas.errors import Failure, suggest
 from headrace.schemas.inputs import bulk_reader, read_input, read_inputs
 from headrace.schemas.service_file import WorkflowSpec
-from headrace.schemas.tensors import to_tensor
+from headrace.schemas.tensors import to_tensor, wire_dtype
 
 MAX_ROWS = 100_000
 MAX_ID_CHARACTERS = 1024
+#: Of a request's shared inputs, times its rows.
+MAX_SHARED_BYTES = 32 << 20
 
 Id = Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARACTERS)]
 
@@ -40,20 +42,50 @@ class Request(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc
     reply_to: str | None = None
 
 
-class _Named(msgspec.Struct):
+class _Addressed(msgspec.Struct):
     id: Id | None = None
+    reply_to: Any = None
 
 
-def encode_request(request: Request, workflow: WorkflowSpec) -> bytes:
-    """msgpack, with the caller's inputs checked and in their fastest form. Raises `RequestError`."""
-    inputs = {}
-    for name, column in read_inputs(request.inputs, workflow.inputs, request.rows).items():
-        value = column[0] if request.rows is None or workflow.inputs[name].shared else column
-        if workflow.inputs[name].type.numeric:
-            tensor = to_tensor(value, json=False)
-            value = tensor.data if tensor.offsets is None else tensor
-        inputs[name] = value
-    return msgspec.msgpack.encode(msgspec.structs.replace(request, inputs=inputs))
+class Oversized(Exception):
+    """These requests are each within the limits, but have too many rows to decode together."""
+
+
+class RequestEncoder:
+    """A caller's inputs, checked and in their fastest form. Raises `RequestError`."""
+
+    def __init__(self, workflow: WorkflowSpec) -> None:
+        self.specs = workflow.inputs
+        self._plain = [
+            (
+                name,
+                {"str": str, "bytes": bytes}.get(spec.dtype),
+                spec.type.numeric and wire_dtype(spec.dtype),
+                spec.shape,
+            )
+            for name, spec in workflow.inputs.items()
+        ]
+
+    def row(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Values that already have their declared type need no closer look."""
+        ready = {}
+        for name, text, dtype, shape in self._plain if type(inputs) is dict and len(inputs) == len(self._plain) else ():
+            value = inputs.get(name)
+            if type(value) is text:
+                ready[name] = value
+            elif type(value) is np.ndarray and not text and value.dtype == dtype and value.shape == shape:
+                ready[name] = value.tobytes()
+        return ready if len(ready) == len(self._plain) else self.columns(read_inputs(inputs, self.specs, None), False)
+
+    def columns(self, columns: Columns, has_rows: bool) -> dict[str, Any]:
+        inputs = {}
+        for name, column in columns.items():
+            value = column if has_rows and not self.specs[name].shared else column[0]
+            if self.specs[name].type.numeric:
+                tensor = to_tensor(value, json=False)
+                value = tensor.data if tensor.offsets is None else tensor
+            inputs[name] = value
+        return inputs
 
 
 @dataclass
@@ -65,6 +97,7 @@ class Requests:
     failures: dict[int, Failure] = field(default_factory=dict)
     #: The requests whose result has a form of its own: those with `rows`, `outputs` or `trace`.
     shaped: dict[int, Request] = field(default_factory=dict)
+    reply_to: dict[int, str] = field(default_factory=dict)
     columns: dict[str, Column] = field(default_factory=dict)
     #: For each row of `columns`, its message. Failed messages have no rows.
     owners: Indices = field(default_factory=lambda: np.empty(0, np.int64))
@@ -73,7 +106,9 @@ class Requests:
 class RequestDecoder:
     """Decodes the requests that one variant serves."""
 
-    def __init__(self, workflow: WorkflowSpec, variant: str) -> None:
+    def __init__(self, workflow: WorkflowSpec, variant: str, reply_topics: Container[str] | None = ()) -> None:
+        """With `reply_topics` None, `reply_to` is ignored."""
+        self._reply_topics = reply_topics
         self._workflow = workflow
         self._variant = variant
         self._attributes = {name: f"input_{index}" for index, name in enumerate(workflow.inputs)}
@@ -106,11 +141,15 @@ class RequestDecoder:
         ]
         for index in compress(range(len(messages)), unusual) if any(unusual) else ():
             message = messages[index]
-            if refusal := self._refusal(message, now_ms):
+            if message.reply_to and message.reply_to in (self._reply_topics or ()):
+                batch.reply_to[index] = message.reply_to
+            if refusal := failures.get(index) or self._refusal(message, now_ms):
                 failures[index] = refusal
             elif message.rows or message.outputs is not None or message.trace:
                 batch.shaped[index] = message
                 counts[index] = message.rows or 1
+        if counts.sum() > 2 * MAX_ROWS or sum(map(self._shared_bytes, batch.shaped.values())) > 2 * MAX_SHARED_BYTES:
+            raise Oversized
         self._read_columns(batch, messages, counts)
         return batch
 
@@ -131,7 +170,7 @@ class RequestDecoder:
                     messages.append(self._decoders[json](value))
                 except _UNDECODABLE as error:
                     failures[len(messages)] = Failure("bad_request", self._explain(value, error))
-                    messages.append(Request(None, _salvage_id(value, json)))
+                    messages.append(_salvage(value, json))
             encodings += [json] * (len(messages) - len(encodings))
         return messages, encodings, failures
 
@@ -140,33 +179,45 @@ class RequestDecoder:
             return "the message is empty"
         if isinstance(error, RecursionError):
             return "the message is nested too deeply"
+        if _JSON_START.match(value) and re.search(rb"[\[:,]\s*-?(NaN|Infinity)", value) and "malformed" in str(error):
+            return f'{error}; JSON has no bare NaN or Infinity, so write "NaN" or "Infinity" in quotes'
         if not isinstance(error, msgspec.ValidationError):
             return f"the message is not a valid msgpack map or JSON object: {error}"
         problem, _, place = str(error).partition(" - at `$")
         place = place.strip(".`")
         if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-            known = self._workflow.inputs if place else Request.__struct_fields__
+            known = self._workflow.inputs if place else set(Request.__struct_fields__) - {"workflow"}
             name = unknown[1][:100]
+            if not place and name in self._workflow.inputs:
+                return f'"{name}" belongs under "inputs"'
             return f'unknown {"input" if place else "field"} "{name}"; {suggest(name, known)}'
         if missing := re.match(r"Object missing required field `(.*)`", problem):
             return f"{place}{'.' if place else ''}{missing[1]}: is missing"
-        return f"{place or 'the message is not a msgpack map or a JSON object'}: {problem}"
+        return f"{place}: {problem}" if place else "the message is not a msgpack map or a JSON object with no BOM"
 
     def _refusal(self, message: Request, now_ms: float) -> Failure | None:
         if message.deadline is not None and message.deadline < now_ms:
             return Failure("expired", "the deadline passed before the request could run")
         if message.variant not in (None, self._variant):
-            return Failure("wrong_variant", f'this partition is served by "{self._variant}"')
+            return Failure("wrong_variant", f'"{self._variant}" serves this request')
         if message.rows and message.rows > MAX_ROWS:
             return Failure("too_large", f"rows: at most {MAX_ROWS:,} are allowed, got {message.rows:,}")
-        if message.workflow is not None or message.reply_to is not None:
-            name = "workflow" if message.reply_to is None else "reply_to"
-            return Failure("bad_request", f"{name}: this endpoint does not allow it")
+        if self._shared_bytes(message) > MAX_SHARED_BYTES:
+            return Failure("too_large", f"the shared inputs, repeated for each row, pass {MAX_SHARED_BYTES:,} bytes")
+        if message.workflow is not None:
+            return Failure("bad_request", "workflow: this endpoint does not allow it")
+        if not (message.reply_to is None or self._reply_topics is None or message.reply_to in self._reply_topics):
+            return Failure("bad_request", "reply_to: this topic is not among the endpoint's reply_topics")
         for name in message.outputs or ():
             if name not in self._workflow.outputs:
                 hint = suggest(name[:100], self._workflow.outputs)
                 return Failure("bad_request", f'outputs: no output "{name[:100]}"; {hint}')
         return None
+
+    def _shared_bytes(self, message: Request) -> int:
+        shared = (self._attributes[name] for name, spec in self._workflow.inputs.items() if spec.shared)
+        values = [getattr(message.inputs, attribute) for attribute in shared] if message.rows else []
+        return (message.rows or 0) * sum(len(one if isinstance(one, str | bytes) else repr(one)) for one in values)
 
     def _read_columns(self, batch: Requests, messages: list[Request], counts: Indices) -> None:
         def standing() -> Indices:
@@ -216,8 +267,10 @@ class RequestDecoder:
         return parts
 
 
-def _salvage_id(value: bytes, json: bool) -> str | None:
+def _salvage(value: bytes, json: bool) -> Request:
+    """What it takes for the sender to find the error."""
     try:
-        return (msgspec.json.decode if json else msgspec.msgpack.decode)(value, type=_Named).id
+        found = (msgspec.json.decode if json else msgspec.msgpack.decode)(value, type=_Addressed)
     except _UNDECODABLE:
-        return None
+        return Request(None)
+    return Request(None, found.id, reply_to=found.reply_to if isinstance(found.reply_to, str) else None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import repeat
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 from headrace.schemas.columns import Array, Column, Columns, Indices, Ragged, take
 from headrace.schemas.errors import Failure
 from headrace.schemas.requests import Requests
-from headrace.schemas.tensors import Tensor, from_tensor, json_numbers, to_tensor
-from headrace.schemas.timings import Timings
+from headrace.schemas.tensors import Tensor, from_tensor, json_numbers, to_tensor, wire_dtype
+from headrace.schemas.timings import Timings, by_node
 
 _ENCODERS = (msgspec.msgpack.Encoder().encode, msgspec.json.Encoder().encode)
 _STAMPED_ROWS = 128
@@ -39,6 +40,11 @@ class Answers:
     rows: Indices
     failures: Mapping[int, Failure]
     timings: Timings
+
+    @cached_property
+    def trace(self) -> Timings:
+        """Every traced result repeats this, so it has one entry a node however many pieces there were."""
+        return msgspec.structs.replace(self.timings, ops=by_node(self.timings.ops))
 
 
 class ResultEncoder:
@@ -113,12 +119,12 @@ class ResultEncoder:
     def _shaped(self, requests: Requests, index: int, answers: Answers, rows: Indices) -> bytes:
         request, json = requests.shaped[index], requests.json[index]
         outputs = {}
-        for name in self._names if request.outputs is None else request.outputs:
+        for name in self._names if request.outputs is None else dict.fromkeys(request.outputs):
             column = take(answers.columns[name], rows)
             outputs[name] = _all_rows(column, json) if request.rows else next(iter(_each_row(column, json)))
         own_id = requests.ids[index]
         # A trace names no other caller's request.
-        timings = msgspec.structs.replace(answers.timings, ids=[own_id]) if request.trace else None
+        timings = msgspec.structs.replace(answers.trace, ids=[own_id]) if request.trace else None
         result = Result(own_id, self._variant, answers.timings.batch, self._models, outputs, timings=timings)
         return _ENCODERS[json](result)
 
@@ -151,13 +157,20 @@ _decode = msgspec.msgpack.Decoder(Result).decode
 
 
 def decode_result(value: bytes) -> Result:
-    """A msgpack result, with its outputs still in their wire form. Raises `msgspec.DecodeError`."""
-    return _decode(value)
+    """A msgpack result, with its tensors as arrays. Raises `ValueError` or `msgspec.DecodeError`."""
+    result = _decode(value)
+    for name, output in (result.outputs or {}).items():
+        if type(output) is dict and len(output) == 3:
+            result.outputs[name] = np.ndarray(output["shape"], wire_dtype(output["dtype"]), output["data"])
+        elif type(output) is dict:
+            result.outputs[name] = from_tensor(msgspec.convert(output, Tensor), json=False)
+    return result
 
 
-def read_outputs(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """A decoded result's tensors as arrays."""
-    return {
-        name: from_tensor(msgspec.convert(value, Tensor), json=False) if isinstance(value, dict) else value
-        for name, value in outputs.items()
+def result_as_json(result: Result) -> bytes:
+    """A decoded result, as the worker would have written it for a JSON request."""
+    outputs = result.outputs and {
+        name: to_tensor(output, json=True) if isinstance(output, np.ndarray | Ragged) else output
+        for name, output in result.outputs.items()
     }
+    return msgspec.json.encode(msgspec.structs.replace(result, outputs=outputs))

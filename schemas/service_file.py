@@ -32,6 +32,12 @@ def _dtype(value: str) -> str:
     return value
 
 
+def _size(value: object) -> object:
+    if not str(value).lstrip("-").isdecimal():
+        raise ValueError("expected a size, or -1 for a length that varies")
+    return value
+
+
 def _brokers(value: object) -> object:
     addresses = value.split(",") if isinstance(value, str) else value
     if not isinstance(addresses, list) or not addresses:
@@ -52,6 +58,17 @@ def _partitions(value: object) -> object:
     if not numbers:
         raise ValueError("name at least one partition")
     return numbers
+
+
+def _tag_values(value: object) -> object:
+    values = value if isinstance(value, list | tuple) else [value]
+    if not values or not all(type(one) in (str, int) for one in values):
+        raise ValueError('expected text or a list of it; quote words such as "no" and numbers such as "1.10"')
+    return set(map(str, values))
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 def _reads(value: object) -> object:
@@ -101,6 +118,8 @@ class ModelSpec(Section):
     """The most rows that the model is given at once."""
     max_length: Count | None = None
     """The longest row that the model takes, where a length varies."""
+    min_length: Count = 1
+    """The shortest row that the model takes, where a length varies."""
     threads: Count = 1
     """On ONNX Runtime, the cores that one piece may use. More answers a lone request sooner, and a backlog later."""
     tolerance: Annotated[float, Field(gt=0)] = 0.02
@@ -110,7 +129,7 @@ class ModelSpec(Section):
 class InputSpec(Section):
     dtype: Annotated[str, AfterValidator(_dtype)]
     """str, bytes or a numpy dtype name."""
-    shape: tuple[Annotated[int, Field(ge=-1)], ...] = ()
+    shape: tuple[Annotated[int, BeforeValidator(_size, int), Field(ge=-1)], ...] = ()
     """One row's shape, with -1 for at most one length that varies."""
     shared: bool = False
     """Sent once for all the rows of a request."""
@@ -158,16 +177,37 @@ class BatchSpec(Section):
     """How long a request may wait for others to fill its batch."""
 
 
+class ClientSpec(Section):
+    connect_timeout_ms: Count = 10_000
+    """How long a client may take to connect."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 0
+    """How many more times a call is sent after a timeout, to the same partition."""
+    hedge_ms: Annotated[float, Field(gt=0)] | None = None
+    """After this long with no result, a second copy goes to the variant's next partition."""
+    compression: Literal["gzip", "snappy", "lz4", "zstd"] | None = None
+    max_in_flight: Count | None = None
+    """The most requests that one client has unanswered at once."""
+    slice_rows: Count | None = None
+    """A call with more rows than this is sent as slices, which run side by side."""
+
+
 class VariantSettings(Section):
     workflow: str | None = None
     timeout_ms: Count = 30_000
     """How long a client waits for a result."""
     batch: BatchSpec = Field(default_factory=BatchSpec)
+    client: ClientSpec = Field(default_factory=ClientSpec)
 
 
 class VariantSpec(VariantSettings):
     partitions: Annotated[frozenset[int], BeforeValidator(_partitions, int | str | list[int | str])] | None = None
     """The partitions tagged with this variant: 3, 0-4 or [0, 2, 5-7]. The default is all untagged ones."""
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """Its share of requests. The default is its number of partitions."""
+    match: dict[str, Annotated[frozenset[str], BeforeValidator(_tag_values, str | int | list[str | int])]] = {}
+    """{TAG: VALUE or VALUES}: it takes the requests that have all these tags, and no others."""
+    shadows: str | None = None
+    """The variant whose requests this one also runs, without answering for it."""
 
 
 class TopicsSpec(Section):
@@ -185,6 +225,8 @@ class EndpointSpec(VariantSettings):
     """The defaults are NAME.ENDPOINT.requests, .results, .timings and .dead-letters."""
     keep_headers: tuple[str, ...] = ()
     """Request headers that results repeat, besides tracing and correlation headers."""
+    reply_topics: tuple[Topic, ...] = ()
+    """The topics that a request's `reply_to` may name."""
 
 
 class ServiceFile(Section):
@@ -194,7 +236,9 @@ class ServiceFile(Section):
     """Also the consumer group."""
     kafka: KafkaSpec = Field(default_factory=KafkaSpec)
     worker: WorkerSpec = Field(default_factory=WorkerSpec)
-    plugins: tuple[str, ...] = ()
+    reload_interval_s: Annotated[float, Field(gt=0)] = 5
+    """How often a client looks for changes in this file."""
+    plugins: Annotated[tuple[str, ...], BeforeValidator(_listed, str | list[str])] = ()
     """Python files beside the service file, or module names, that register ops."""
     models: dict[Name, ModelSpec] = {}
     workflows: dict[Name, WorkflowSpec] = Field(min_length=1)

@@ -28,6 +28,7 @@ class Source:
 
     name: str
     folder: Path
+    for_client: bool = False
     lines: dict[Where, int] = field(default_factory=dict)
 
     def error(self, where: Where, message: str) -> ServiceError:
@@ -86,8 +87,9 @@ def read_yaml(text: str | bytes, source: Source) -> object:
         root = loader.get_single_node()
         return None if root is None else _read(loader, root, (), source)
     except yaml.MarkedYAMLError as error:
+        hint = "; inside {...} or [...], quote a ${VARIABLE}" if "but got '{'" in (error.problem or "") else ""
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ServiceError(f"{source.name}{line}: not valid YAML: {error.problem}") from None
+        raise ServiceError(f"{source.name}{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ServiceError(f"{source.name}: not UTF-8 text: {error.reason}") from None
     except RecursionError:
@@ -120,6 +122,8 @@ def _read_mapping(loader: yaml.SafeLoader, node: yaml.MappingNode, where: Where,
             first = source.lines[place]
             raise ServiceError(f'{source.name}:{line}: duplicate key "{key.value}", first on line {first}')
         source.lines[place] = line
+        if source.for_client and _is_for_workers(place):
+            continue
         content = _read(loader, value, place, source)
         if key.tag != "tag:yaml.org,2002:merge":
             own[key.value] = content
@@ -129,6 +133,10 @@ def _read_mapping(loader: yaml.SafeLoader, node: yaml.MappingNode, where: Where,
                 raise source.error(place, "<< takes a mapping, or a list of them")
             merged = base | merged
     return merged | own
+
+
+def _is_for_workers(where: Where) -> bool:
+    return where in (("models",), ("plugins",), ("worker",)) or where[::2] == ("workflows", "nodes", "config")
 
 
 def _variable(match: re.Match[str]) -> str:

@@ -1,6 +1,7 @@
 """One tensor, between its forms on the wire and an array. Every mistake is a `ValueError`."""
 
 import base64
+import functools
 import math
 from itertools import chain
 from typing import Any
@@ -21,6 +22,8 @@ class Tensor(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=
     shape: tuple[int, ...]
     data: Any
     offsets: list[int] | None = None
+    #: The dimension that `offsets` divide.
+    axis: int = 0
 
 
 def describe(value: object) -> str:
@@ -51,7 +54,7 @@ def read_rows(value: object, kind: ColumnType, rows: int, json: bool = False) ->
     if not kind.varies:
         return _read(value, kind.dtype, (rows, *kind.shape), json)
     if isinstance(value, dict) and "offsets" in value:
-        value = from_tensor(_as_tensor(value), json, kind.axis)
+        value = from_tensor(_as_tensor(value), json)
     if isinstance(value, Ragged):
         if type_of(value).shape != kind.shape:
             raise ValueError(f"expected rows of shape {list(kind.shape)}, got {list(type_of(value).shape)}")
@@ -65,21 +68,22 @@ def read_rows(value: object, kind: ColumnType, rows: int, json: bool = False) ->
     return column
 
 
-def from_tensor(tensor: Tensor, json: bool, axis: int = 0) -> Array | Ragged:
-    if tensor.dtype not in NUMERIC_DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(NUMERIC_DTYPES)}")
+def from_tensor(tensor: Tensor, json: bool) -> Array | Ragged:
+    wire_dtype(tensor.dtype)
     if len(tensor.shape) > 32 or min(tensor.shape, default=0) < 0:
         raise ValueError("shape must be at most 32 sizes, none negative")
     array = _read(tensor.data, tensor.dtype, (math.prod(tensor.shape),), json).reshape(tensor.shape)
     if tensor.offsets is None:
         return array
-    return Ragged(np.moveaxis(array, axis, 0), _numbers(tensor.offsets, "int64", json), axis)
+    if not 0 <= tensor.axis < array.ndim:
+        raise ValueError("axis must be one of the tensor's dimensions")
+    return Ragged(np.moveaxis(array, tensor.axis, 0), _numbers(tensor.offsets, "int64", json), tensor.axis)
 
 
 def to_tensor(value: Array | Ragged, json: bool) -> Tensor:
     if isinstance(value, Ragged):
         joined = to_tensor(np.moveaxis(value.values, 0, value.axis), json)
-        return msgspec.structs.replace(joined, offsets=value.offsets.tolist())
+        return msgspec.structs.replace(joined, offsets=value.offsets.tolist(), axis=value.axis)
     value = np.asarray(value, value.dtype.newbyteorder("<"))
     return Tensor(value.dtype.name, value.shape, json_numbers(value.ravel()) if json else value.tobytes())
 
@@ -95,10 +99,17 @@ def json_numbers(array: Array) -> Any:
     return array.tolist()
 
 
+@functools.cache
+def wire_dtype(name: str) -> np.dtype[Any]:
+    if name not in NUMERIC_DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(NUMERIC_DTYPES)}")
+    return np.dtype(name).newbyteorder("<")
+
+
 def from_bytes(data: bytes, dtype: str) -> Array:
     if dtype == "bool":
         return cast(np.frombuffer(data, np.uint8), dtype)
-    return np.frombuffer(data, np.dtype(dtype).newbyteorder("<"))
+    return np.frombuffer(data, wire_dtype(dtype))
 
 
 def _as_tensor(value: object) -> Tensor:
@@ -127,7 +138,8 @@ def _read(value: object, dtype: str, shape: tuple[int, ...], json: bool) -> Arra
             raise ValueError(f"expected {shape[0]} values, got {len(array)}")
         if not array.size and shape[:1] == (-1,):
             return np.empty((0, *shape[1:]), dtype)
-        raise ValueError(f"expected the shape {list(shape)}, got {list(array.shape)}")
+        hint = {1: "; several rows need `rows`", -1: "; the first dimension is rows"}.get(array.ndim - len(shape), "")
+        raise ValueError(f"expected the shape {list(shape)}, got {list(array.shape)}{hint}")
     return cast(array, dtype)
 
 

@@ -1,5 +1,7 @@
 """The record of where one batch's time went. All times are Unix nanoseconds."""
 
+import copy
+from collections import Counter
 from collections.abc import Iterable
 
 import msgspec
@@ -56,3 +58,17 @@ def stage_timings(ops: Iterable[OpTiming]) -> list[StageTiming]:
         stage.start_ns = min(stage.start_ns, op.start_ns)
         stage.end_ns = max(stage.end_ns, op.end_ns)
     return [stages[number] for number in sorted(stages)]
+
+
+def by_node(ops: Iterable[OpTiming]) -> list[OpTiming]:
+    """Each node's runs as one, from the first start to the last end."""
+    nodes: dict[str, OpTiming] = {}
+    for op in ops:
+        if (seen := nodes.get(op.name)) is None:
+            nodes[op.name] = copy.copy(op)
+            continue
+        seen.rows += op.rows
+        seen.start_ns, seen.end_ns = min(seen.start_ns, op.start_ns), max(seen.end_ns, op.end_ns)
+        seen.device_ns = op.device_ns and op.device_ns + (seen.device_ns or 0)
+        seen.counts = dict(Counter(seen.counts) + Counter(op.counts))
+    return list(nodes.values())

@@ -2,19 +2,20 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
+from headrace.producers.record_batches import RECORD_OVERHEAD_BYTES
 from headrace.schemas.columns import Indices
 from headrace.schemas.service_file import BatchSpec
 
-#: What Python's objects add to each fetched record.
-RECORD_OVERHEAD_BYTES = 250
 _HEADER_OVERHEAD_BYTES = 150
 # Long enough to sort many rows by length, short enough to drain quickly.
 _TARGET_NS = 500_000_000
 _GROWTH = 8
+_UNMEASURED_ROWS = 256
 # A batch draws on about this many partitions: fewer would let a backlog starve the rest, and each costs a send.
 _RUNS = 4
 
@@ -50,6 +51,12 @@ class Run:
     @property
     def end_offset(self) -> int:
         return int(self.records[-1].offset) + 1
+
+    @classmethod
+    def joined(cls, runs: list["Run"]) -> "Run":
+        starts = accumulate((run.bytes for run in runs), initial=0)
+        ends = np.concatenate([run.ends + start for run, start in zip(runs, starts, strict=False)])
+        return cls(runs[0].partition, list(chain.from_iterable(run.records for run in runs)), ends, runs[0].fetched_ns)
 
     def split(self, count: int) -> tuple["Run", "Run"]:
         head = Run(self.partition, self.records[:count], self.ends[:count], self.fetched_ns)
@@ -89,10 +96,10 @@ class Backlog:
         return min(runs[0].fetched_ns for runs in self._waiting.values()) + int(self._spec.max_wait_ms * 1e6)
 
     def take(self) -> list[Run]:
-        """Partitions take turns. Each one's runs are in order, and a batch is never empty."""
+        """Partitions take turns. A batch is never empty, and has one run for each, as each run costs a round trip."""
         rows, room = int(self._max_rows), int(self._max_bytes)
         share = -(-rows // _RUNS)
-        batch: list[Run] = []
+        batch: dict[Any, list[Run]] = {}
         while self._waiting and rows:
             partition = next(iter(self._waiting))
             runs = self._waiting[partition]
@@ -108,14 +115,18 @@ class Backlog:
             if runs:
                 self._waiting[partition] = runs
             self._count(run, -1)
-            batch.append(run)
+            batch.setdefault(partition, []).append(run)
             rows, room = rows - len(run.records), room - run.bytes
-        return batch
+        return [runs[0] if len(runs) == 1 else Run.joined(runs) for runs in batch.values()]
 
-    def observe(self, rows: int, size: int, result_size: int, took_ns: int) -> None:
-        """`took_ns` is 0 for a batch whose requests were all refused."""
+    def observe(self, rows: int, size: int, result_size: int, took_ns: int, refused: int = 0) -> None:
+        """The `refused` requests, such as expired ones, say nothing of what the others cost."""
+        if refused == rows:
+            self._max_rows = min(max(self._max_rows, min(rows * _GROWTH, _UNMEASURED_ROWS)), self._spec.max_rows)
+            return
+        size, rows = size * (rows - refused) // rows, rows - refused
         # An op with a large cost for each call would otherwise be driven down to one row a batch.
-        self._fastest_ns = min(self._fastest_ns or took_ns, took_ns or self._fastest_ns)
+        self._fastest_ns = min(self._fastest_ns or took_ns, took_ns)
         scale = max(_TARGET_NS, 4 * self._fastest_ns) / max(took_ns, 1)
         scale = min(scale, self._spec.max_bytes / max(result_size, 1))
         if scale < 1:

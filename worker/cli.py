@@ -22,6 +22,21 @@ class Backend(StrEnum):
     onnxruntime = "onnxruntime"
 
 
+class Form(StrEnum):
+    jsonl = "jsonl"
+    csv = "csv"
+    text = "text"
+
+
+EndpointName = Annotated[str, typer.Argument(metavar="ENDPOINT")]
+Source = Annotated[
+    Path, typer.Argument(metavar="INPUT", help="JSON Lines, CSV, text, a folder of files, or - for standard input.")
+]
+FormOption = Annotated[
+    Form | None, typer.Option("--format", help="Default: from the file's ending, or jsonl for standard input.")
+]
+Tags = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A tag for variants to match.")]
+InFlight = Annotated[int, typer.Option(min=1, help="The most requests unanswered at once.")]
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The service file.")]
 BackendOption = Annotated[Backend, typer.Option(help="auto takes TensorRT where it and a GPU are present.")]
 Gpu = Annotated[int | None, typer.Option(min=0, help="The GPU's index. Overrides worker.gpu.")]
@@ -90,14 +105,50 @@ def topics(
 @app.command()
 def run(
     file: File,
+    variant: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Serve only this variant. May be repeated.")
+    ] = None,
     backend: BackendOption = Backend.auto,
     gpu: Gpu = None,
-    http: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz and /readyz.")] = None,
+    http: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics.")] = None,
 ) -> None:
     """Serve a service's endpoints until SIGTERM or Ctrl-C."""
     from headrace.worker.commands.run import run
 
-    run(file, backend.value, gpu, http)
+    run(file, variant or [], backend.value, gpu, http)
+
+
+@app.command()
+def send(
+    file: File,
+    endpoint: EndpointName,
+    source: Source,
+    form: FormOption = None,
+    variant: Annotated[str | None, typer.Option(metavar="NAME", help="Insist on this variant.")] = None,
+    tag: Tags = None,
+    in_flight: InFlight = 256,
+) -> None:
+    """Send each line or file of INPUT, and print one JSON result a line, in order."""
+    from headrace.worker.commands.send import send
+
+    send(file, endpoint, source, form, variant, tag or [], in_flight)
+
+
+@app.command()
+def load(
+    file: File,
+    endpoint: EndpointName,
+    source: Source,
+    rate: Annotated[float | None, typer.Option(min=0.001, help="Requests a second. Default: flat out.")] = None,
+    duration: Annotated[float, typer.Option(min=0.001, help="Seconds to send for.")] = 10,
+    form: FormOption = None,
+    tag: Tags = None,
+    in_flight: InFlight = 1024,
+) -> None:
+    """Send INPUT over and over, and print the rate and latency of each variant."""
+    from headrace.worker.commands.load import load
+
+    load(file, endpoint, source, form, tag or [], rate, duration, in_flight)
 
 
 @app.command()

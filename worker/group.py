@@ -10,10 +10,13 @@ from aiokafka import ConsumerRebalanceListener
 from aiokafka.errors import CommitFailedError, IllegalStateError
 
 from headrace.producers.cluster import new_consumer
+from headrace.producers.record_batches import unpack_in_bulk
 from headrace.schemas.service import Service
+from headrace.worker.assignor import Assignor, Offer, Partition
 from headrace.worker.batching import Run
+from headrace.worker.eviction import worker_name
+from headrace.worker.health import Health
 from headrace.worker.offsets import Offsets
-from headrace.worker.record_batches import unpack_in_bulk
 from headrace.worker.route import Route
 
 log = structlog.get_logger(__name__)
@@ -30,17 +33,23 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         routes: Sequence[Route],
         drain: Callable[[], Awaitable[None]],
         joined: Callable[[], None],
+        health: Health,
     ) -> None:
         session_ms = service.file.kafka.session_timeout_ms
+        self.name = routes[0].duty.group(service)
+        self._offers = {route: Offer.of(route.duty) for route in routes}
+        self._health = health
         self.consumer = new_consumer(
             service,
-            group_id=service.name,
+            group_id=self.name,
+            client_id=worker_name(),
+            auto_offset_reset="latest" if routes[0].shadow else "earliest",
+            partition_assignment_strategy=[Assignor(list(self._offers.values()), self._report_unserved)],
             session_timeout_ms=session_ms,
             # A member learns of a rebalance from its next heartbeat, and until then the others wait.
             heartbeat_interval_ms=min(500, session_ms // 3),
             rebalance_timeout_ms=_REBALANCE_TIMEOUT_MS,
         )
-        self.consumer.subscribe(list({route.endpoint.topics.requests for route in routes}), listener=self)
         self.offsets: Offsets[Any] = Offsets()
         self._routes = routes
         self._budget = service.file.worker.max_waiting_bytes
@@ -51,6 +60,7 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self._committing = asyncio.Lock()
 
     async def start(self) -> None:
+        self.consumer.subscribe(list({offer.topic for offer in self._offers.values()}), listener=self)
         await self.consumer.start()
         unpack_in_bulk(self.consumer)
 
@@ -106,13 +116,16 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self.offsets = Offsets()
 
     def on_partitions_assigned(self, assigned: Iterable[Any]) -> None:
-        for partition in sorted(assigned):
-            routes = (route for route in self._routes if route.endpoint.topics.requests == partition.topic)
-            route = next((one for one in routes if one.endpoint.variant_on(partition.partition) is one.variant), None)
-            if route:
-                self._served[partition] = route
-            else:
-                self.consumer.pause(partition)
-                log.warning("no variant serves this partition, so it waits", **partition._asdict())
-        log.info("assigned", partitions=[f"{one.topic}:{one.partition}" for one in self._served])
+        offers = self._offers.items()
+        self._served = {one: route for one in sorted(assigned) for route, offer in offers if offer.covers(one)}
+        log.info("assigned", group=self.name, partitions=[f"{one.topic}:{one.partition}" for one in self._served])
         self._joined()
+
+    def _report_unserved(self, partitions: list[Partition]) -> None:
+        if not self._routes[0].shadow:
+            topics = {offer.topic for offer in self._offers.values()} | {topic for topic, _ in partitions}
+            for topic in topics:
+                numbers = [number for name, number in partitions if name == topic]
+                self._health.unserved_partitions.labels(topic).set(len(numbers))
+                if numbers:
+                    log.warning("no worker serves these partitions, so they wait", topic=topic, partitions=numbers)

@@ -1,21 +1,29 @@
-"""`/healthz` and `/readyz`, served from a thread so that they answer during a long engine build."""
+"""`/healthz`, `/readyz` and `/metrics`, served from a thread so that they answer during a long engine build."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from headrace.schemas.errors import HeadraceError, ServiceError
 
 
-@dataclass
 class Health:
-    #: "starting", "serving" or "draining".
-    state: str = "starting"
-    #: Why the worker is about to exit.
-    fault: str | None = None
+    def __init__(self) -> None:
+        #: "starting", "serving" or "draining".
+        self.state = "starting"
+        #: Why the worker is about to exit.
+        self.fault: str | None = None
+        self.metrics = CollectorRegistry()
+        self.unserved_partitions = Gauge(
+            "headrace_unserved_partitions",
+            "Partitions that no worker in the group serves, so that their requests wait.",
+            ["topic"],
+            registry=self.metrics,
+        )
 
 
 @contextmanager
@@ -27,13 +35,19 @@ def serve_health(address: str, health: Health) -> Iterator[int]:
 
         def do_GET(self) -> None:
             passes = {"/healthz": not health.fault, "/readyz": not health.fault and health.state == "serving"}
-            if (path := self.path.partition("?")[0]) not in passes:
+            if (path := self.path.partition("?")[0]) == "/metrics":
+                self._answer(HTTPStatus.OK, generate_latest(health.metrics))
+            elif path in passes:
+                status = HTTPStatus.OK if passes[path] else HTTPStatus.SERVICE_UNAVAILABLE
+                self._answer(status, f"{health.fault or health.state}\n".encode())
+            else:
                 self.send_error(HTTPStatus.NOT_FOUND)
-                return
-            self.send_response(HTTPStatus.OK if passes[path] else HTTPStatus.SERVICE_UNAVAILABLE)
-            self.send_header("Content-Type", "text/plain; charset=utf-8")
+
+        def _answer(self, status: HTTPStatus, body: bytes) -> None:
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.end_headers()
-            self.wfile.write(f"{health.fault or health.state}\n".encode())
+            self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
             """Probes come every few seconds."""

@@ -2,22 +2,24 @@
 
 import asyncio
 import itertools
-import os
-import socket
 import time
 import uuid
-from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import structlog
 
 from headrace.pipeline.executor import Executor
-from headrace.producers.cluster import new_producer, open_cluster
+from headrace.producers.cluster import close_client, new_producer, open_cluster
+from headrace.producers.writer import Writer
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.service import Service
 from headrace.worker.batching import Run
+from headrace.worker.duties import Duty
+from headrace.worker.eviction import evict_dead_members, worker_name
 from headrace.worker.group import Group
 from headrace.worker.health import Health
 from headrace.worker.publisher import Publisher
@@ -27,30 +29,23 @@ log = structlog.get_logger(__name__)
 
 # Beyond those on the executor, this many batches may be waiting for the broker.
 _PUBLISHING_BATCHES = 6
-_CLOSE_TIMEOUT_S = 3
 _REPORT_INTERVAL_S = 5
 
 
-def workflows_of(service: Service) -> list[str]:
-    if not service.endpoints:
-        raise service.source.error((), "the service has no endpoints to serve")
-    return [variant.workflow for endpoint in service.endpoints.values() for variant in endpoint.variants]
-
-
 class Worker:
-    def __init__(self, service: Service, executor: Executor, health: Health) -> None:
+    """One member of one consumer group."""
+
+    def __init__(
+        self, service: Service, duties: Sequence[Duty], executor: Executor, health: Health, joined: Callable[[], None]
+    ) -> None:
         self._service = service
         self._health = health
-        name = f"{socket.gethostname()}-{os.getpid()}"
-        self._routes = deque(
-            Route(service, endpoint, variant, executor, name)
-            for endpoint in service.endpoints.values()
-            for variant in endpoint.variants
-        )
+        self._routes = [Route(service, duty, executor, worker_name()) for duty in duties]
+        self._group = Group(service, self._routes, self._drain, joined, health)
         self._batch_ids = map(f"{uuid.uuid4().hex[:12]}-{{}}".format, itertools.count())
-        self._idle_threads = executor.threads
+        self._idle_threads = dict.fromkeys(self._routes, executor.threads)
         self._max_in_flight = executor.threads + _PUBLISHING_BATCHES
-        self._in_flight: set[asyncio.Task[None]] = set()
+        self._in_flight: dict[Route, set[asyncio.Task[None]]] = {route: set() for route in self._routes}
         #: For each partition, set once its latest run's results are queued to be sent.
         self._queued: dict[Any, asyncio.Event] = {}
         self._changed = asyncio.Event()
@@ -77,9 +72,7 @@ class Worker:
                     for chore in chores:
                         chore.cancel()
             except ExceptionGroup as errors:
-                error = errors.exceptions[0]
-                self._health.fault = str(error) if isinstance(error, HeadraceError) else type(error).__name__
-                raise error from error.__cause__
+                raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
     async def _fetch(self) -> None:
         while True:
@@ -89,12 +82,12 @@ class Worker:
                 await asyncio.sleep(0)
 
     async def _admit(self) -> None:
-        """Form a batch whenever the executor has room, from all that is waiting. Variants take turns."""
+        """Form a batch whenever a variant's threads have room, from all that is waiting for it."""
         while True:
             self._changed.clear()
             wait_s = None
-            for route in list(self._routes):
-                has_room = self._idle_threads and len(self._in_flight) < self._max_in_flight
+            for route in self._routes:
+                has_room = self._idle_threads[route] and len(self._in_flight[route]) < self._max_in_flight
                 if not has_room or (due := route.backlog.ready_at()) is None:
                     continue
                 if (early_s := (due - time.time_ns()) / 1e9) > 0:
@@ -111,50 +104,51 @@ class Worker:
             self._group.offsets.open(run.partition, run.end_offset)
             turns.append((self._queued.get(run.partition), queued := asyncio.Event()))
             self._queued[run.partition] = queued
-        self._idle_threads -= 1
+        self._idle_threads[route] -= 1
         task = self._tasks.create_task(self._serve(route, runs, turns))
-        self._in_flight.add(task)
-        task.add_done_callback(self._finished)
-        self._routes.remove(route)
-        self._routes.append(route)
+        self._in_flight[route].add(task)
+        task.add_done_callback(partial(self._finished, route))
         self._group.made_room()
         self._changed.set()
 
     async def _serve(
         self, route: Route, runs: list[Run], turns: list[tuple[asyncio.Event | None, asyncio.Event]]
     ) -> None:
-        batch = await route.answer(next(self._batch_ids), runs)
-        self._idle_threads += 1
+        batch = await route.answer(self._batch_ids, runs)
+        self._idle_threads[route] += 1
         self._changed.set()
         starts = itertools.accumulate((len(run.records) for run in runs), initial=0)
-        sends = [self._publish(batch, run, start, *turn) for run, start, turn in zip(runs, starts, turns, strict=False)]
-        queued = await asyncio.gather(*sends, self._publisher.timings(batch))
+        sends = [
+            self._publish(route, batch, run, start, *turn)
+            for run, start, turn in zip(runs, starts, turns, strict=False)
+        ]
+        queued = await asyncio.gather(*sends, self._publisher.timings(route, batch))
         await asyncio.gather(*itertools.chain.from_iterable(queued))
         for run in runs:
             self._group.offsets.acknowledge(run.partition, run.end_offset)
-        self._failures.update(failure.code for failure in batch.requests.failures.values())
+        self._failures.update(failure.code for failure in batch.failures.values())
 
     async def _publish(
-        self, batch: Answered, run: Run, start: int, previous: asyncio.Event | None, queued: asyncio.Event
+        self, route: Route, batch: Answered, run: Run, start: int, previous: asyncio.Event | None, queued: asyncio.Event
     ) -> list[Awaitable[Any]]:
         """A partition's results leave in request order, whichever batch finishes first."""
         if previous:
             await previous.wait()
-        acknowledgements = await self._publisher.results(batch, run, start)
+        acknowledgements = await self._publisher.results(route, batch, run, start)
         queued.set()
         return acknowledgements
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self._in_flight.discard(task)
+    def _finished(self, route: Route, task: asyncio.Task[None]) -> None:
+        self._in_flight[route].discard(task)
         self._changed.set()
 
     async def _drain(self) -> None:
-        if self._in_flight:
-            await asyncio.wait(self._in_flight)
+        if tasks := set().union(*self._in_flight.values()):
+            await asyncio.wait(tasks)
 
     async def _drain_to_exit(self) -> None:
         limit = self._service.file.worker.drain_timeout_s
-        log.info("draining", batches=len(self._in_flight))
+        log.info("draining", batches=sum(map(len, self._in_flight.values())))
         try:
             async with asyncio.timeout(limit):
                 await self._drain()
@@ -173,25 +167,14 @@ class Worker:
             log.warning("requests failed", **self._failures)
             self._failures.clear()
 
-    def _joined(self) -> None:
-        if self._health.state == "starting":
-            self._health.state = "serving"
-            log.info("ready", service=self._service.name)
-
     async def _connect(self, stack: AsyncExitStack) -> None:
-        endpoints = self._service.endpoints.values()
+        written = [name for route in self._routes for name in route.written_topics]
         async with open_cluster(self._service) as cluster:
-            topics = await cluster.require(name for endpoint in endpoints for name in endpoint.topics)
-        producer = new_producer(self._service, [topics[name] for one in endpoints for name in one.topics[1:]])
-        self._publisher = Publisher(producer, topics)
-        self._group = Group(self._service, list(self._routes), self._drain, self._joined)
+            topics = await cluster.require([*(route.endpoint.topics.requests for route in self._routes), *written])
+            if not cluster.embedded:
+                await evict_dead_members(cluster.admin, self._group.name)
+        producer = new_producer(self._service, map(topics.__getitem__, written))
+        self._publisher = Publisher(Writer(producer), topics)
         for client in (producer, self._group):
-            stack.push_async_callback(_close, client.stop)
+            stack.push_async_callback(close_client, client.stop)
             await client.start()
-
-
-async def _close(stop: Callable[[], Awaitable[None]]) -> None:
-    """With the broker away, aiokafka would wait for it for ever."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_CLOSE_TIMEOUT_S):
-            await stop()

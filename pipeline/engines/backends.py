@@ -11,6 +11,7 @@ from headrace.pipeline.engines.chain import Chain
 from headrace.pipeline.engines.engine import Program
 from headrace.pipeline.engines.gpu.backend import TensorRT
 from headrace.pipeline.engines.gpu.libraries import why_no_gpu
+from headrace.pipeline.engines.gpu.program import GpuProgram
 from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.engines.onnx_runtime import OnnxRuntime
@@ -61,15 +62,16 @@ class Backends:
         return (self.gpu if chain.backend == "tensorrt" else self.cpu).load(chain)
 
     def prepare(self, chains: Sequence[Chain], threads: int) -> dict[Chain, Program]:
-        """Load chains to be served. Those on the GPU must fit it, and agree with ONNX Runtime."""
-        on_gpu = [self.gpu.load(chain) for chain in chains if chain.backend == "tensorrt"]
+        """Load chains, each listed once for each pool that runs it.
+
+        Those on the GPU must fit it, and agree with ONNX Runtime."""
+        programs = {chain: self.load(chain) for chain in dict.fromkeys(chains)}
+        on_gpu = [program for program in map(programs.get, chains) if isinstance(program, GpuProgram)]
         if on_gpu:
             self.gpu.check_fit(on_gpu, threads)
-        for program in on_gpu:
+        for program in dict.fromkeys(on_gpu):
             verify.require_agreement(program)
-        on_cpu = [self.cpu.load(chain) for chain in chains if chain.backend == "onnxruntime"]
-        programs: list[Program] = [*on_gpu, *on_cpu]
-        return {program.chain: program for program in programs}
+        return programs
 
     def __enter__(self) -> Self:
         return self

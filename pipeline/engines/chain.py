@@ -88,6 +88,10 @@ class Chain:
         return min(filter(None, limits), default=None)
 
     @cached_property
+    def min_length(self) -> int:
+        return max((call.model.spec.min_length for call in self.calls if call.lengths), default=1)
+
+    @cached_property
     def max_rows(self) -> int | None:
         return min(filter(None, (call.model.max_rows for call in self.calls)), default=None)
 

@@ -8,8 +8,10 @@ from headrace.schemas.columns import ColumnType
 from headrace.schemas.service_file import ModelSpec
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+#: Two sizes, as (rows, length). What differs between the outputs at each is what varies.
+Trials: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
 
-# Two trial shapes, as (rows, length), that no model is likely to have as a size of its own.
+# Sizes that no model is likely to have as a size of its own.
 _TRIALS = ((3, 1021), (5, 2039))
 _SHORT_TRIALS = ((3, 23), (5, 37))
 
@@ -41,8 +43,19 @@ class Model:
     needs_cpu = False
 
     def trial(self, inputs: Shapes) -> Shapes:
-        """The shapes of the outputs for inputs of these shapes."""
-        raise ValueError("the shapes of its outputs don't follow from those of its inputs")
+        """The shapes of the outputs for inputs of these shapes. Raises `ValueError` if it can't run them."""
+        raise NotImplementedError
+
+    def trial_sizes(self, takes: Mapping[str, ColumnType]) -> list[Trials]:
+        """To try in turn: the short ones are quick, but too short for some models."""
+
+        def within(rows: int, length: int, spare: int) -> tuple[int, int]:
+            length += self.spec.min_length - 1
+            return min(rows, self.max_rows or rows), max(
+                self.spec.min_length, min(length, (self.max_length or 2 * length) // spare)
+            )
+
+        return [(within(*first, 2), within(*second, 1)) for first, second in (_SHORT_TRIALS, _TRIALS)]
 
     def bind(
         self, columns: Mapping[str, ColumnType | None], refs: Mapping[str, str], node: str
@@ -85,7 +98,7 @@ class Model:
             raise ValueError(f'model "{self.name}" takes "{name}" as {port}, but {ref} is {column}')
         return column
 
-    def _output_shapes(self, takes: Mapping[str, ColumnType]) -> tuple[tuple[tuple[int, int], ...], list[Shapes]]:
+    def _output_shapes(self, takes: Mapping[str, ColumnType]) -> tuple[Trials, list[Shapes]]:
         """Each output's shape at two trial sizes: from the declarations if they tell, else by trying."""
 
         def fed(rows: int, length: int) -> Shapes:
@@ -95,11 +108,7 @@ class Model:
             return _TRIALS, [self._declared(fed(*trial)) for trial in _TRIALS]
         except KeyError:
             pass
-        for sizes in (_SHORT_TRIALS, _TRIALS):
-            trials = tuple(
-                (min(rows, self.max_rows or rows), min(length, self.max_length or length) - (index == 0))
-                for index, (rows, length) in enumerate(sizes)
-            )
+        for trials in self.trial_sizes(takes):
             try:
                 return trials, [self.trial(fed(*trial)) for trial in trials]
             except ValueError as error:

@@ -24,16 +24,18 @@ _PIECE_BYTES = 4 << 20
 class OnnxRuntime:
     def __init__(self) -> None:
         self._sessions: WeakKeyDictionary[Model, Any] = WeakKeyDictionary()
-        self._pool = ThreadPoolExecutor(cpu_count(), "onnxruntime")
+        self._pools = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown()
+        self._pools.close()
 
     def load(self, chain: Chain) -> "CpuProgram":
-        return CpuProgram(chain, [self._session(call.model) for call in chain.calls], self._pool)
+        # A pool for each chain, so that a quick model's pieces don't queue behind a slow one's.
+        pool = self._pools.enter_context(ThreadPoolExecutor(cpu_count(), "onnxruntime"))
+        return CpuProgram(chain, [self._session(call.model) for call in chain.calls], pool)
 
     def _session(self, model: Model) -> Any:
         if not isinstance(model, OnnxModel):

@@ -46,7 +46,8 @@ class Rows:
             return {}
         first, lengths, limit = self._varying[0], self.layout.lengths, self.chain.max_length
         node = self.chain.reader_of(first)
-        checks = [(lengths == 0, Failure("bad_request", f"{first} is empty", node))]
+        shortest = self.chain.min_length
+        checks = [(lengths < shortest, Failure("bad_request", f"{first} is shorter than {shortest}", node))]
         if limit:
             checks.append((lengths > limit, Failure("too_large", f"{first} is longer than {limit}", node)))
         for ref in self._varying[1:]:

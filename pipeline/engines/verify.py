@@ -1,7 +1,8 @@
 """TensorRT's answers, measured against ONNX Runtime's."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -18,8 +19,7 @@ from headrace.schemas.columns import Array, Column, ColumnType, Indices, Ragged,
 
 # The reference is slow, and rows are independent: it is run on this many rows of each bucket.
 _ROWS_COMPARED = 6
-# A near tie may fall either way, so labels and indices may differ in this share of places.
-_LABEL_TOLERANCE = 0.25
+_FEWEST_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ def measure(output: str, got: Column, want: Column, tolerance: float, bucket: Bu
     if any(a.shape != b.shape for a, b in pairs):
         return Difference(output, math.inf, tolerance, bucket)
     if pairs[0][1].dtype.kind != "f":
-        share = float(np.concatenate([a != b for a, b in pairs]).mean())
-        return Difference(output, share, max(tolerance, _LABEL_TOLERANCE), bucket)
+        # A near tie may fall either way, so one label is excused.
+        differ = np.concatenate([a != b for a, b in pairs])
+        return Difference(output, max(0, int(differ.sum()) - (len(differ) >= _FEWEST_ROWS)) / len(differ), tolerance)
     finite = [(a[np.isfinite(b)].astype(np.float64), b[np.isfinite(b)].astype(np.float64)) for a, b in pairs]
     gaps = np.array([np.linalg.norm(a - b) for a, b in finite])
     sizes = np.array([np.linalg.norm(b) for _, b in finite])
@@ -55,18 +56,20 @@ def tolerance_of(chains: Iterable[Chain]) -> float:
     return max(call.model.spec.tolerance for call in [call for call in calls if call.model.version] or calls)
 
 
-def compare(program: GpuProgram, buckets: Iterable[Bucket]) -> list[Difference]:
+def compare(program: GpuProgram, buckets: Sequence[Bucket]) -> list[Difference]:
     """Fill each bucket with generated rows. A prebuilt plan has no reference, so it need only be finite."""
     chain, random = program.chain, np.random.default_rng(0)
     has_onnx = all(isinstance(call.model, OnnxModel) for call in chain.calls)
     differences = []
+    labels: defaultdict[str, tuple[list[Array], list[Array]]] = defaultdict(lambda: ([], []))
+    rounds = -(-_FEWEST_ROWS // sum(min(bucket.rows, _ROWS_COMPARED) for bucket in buckets))
     with ExitStack() as stack:
         reference = stack.enter_context(OnnxRuntime()).load(chain) if has_onnx else None
         runner = program.open(stack)
-        for bucket in buckets:
+        for bucket in [*buckets] * rounds:
             lengths = np.full(bucket.rows, min(bucket.length, chain.max_length or bucket.length))
             if chain.padded:
-                lengths[1:] = random.integers(lengths[1:] // 2, lengths[1:]) + 1
+                lengths[1:] = random.integers(np.maximum(lengths[1:] // 2, chain.min_length), lengths[1:] + 1)
             columns = {ref: _generate(chain.types[ref], lengths, random) for ref in chain.inputs}
             batch = Rows(chain, columns, bucket.rows)
             rows = np.unique(np.linspace(0, bucket.rows - 1, _ROWS_COMPARED).astype(np.int64))
@@ -80,14 +83,18 @@ def compare(program: GpuProgram, buckets: Iterable[Bucket]) -> list[Difference]:
             for ref, column in batch.outputs().items():
                 got = take(column, rows)
                 want = sample.outputs()[ref] if reference else [np.nan_to_num(row) for row in got]
-                differences.append(measure(ref, got, want, tolerance_of([chain]), bucket))
-    return differences
+                if chain.types[ref].dtype.startswith("float"):
+                    differences.append(measure(ref, got, want, tolerance_of([chain]), bucket))
+                else:
+                    labels[ref][0].extend(got)
+                    labels[ref][1].extend(want)
+    return differences + [measure(ref, *sides, tolerance_of([chain])) for ref, sides in labels.items()]
 
 
 def require_agreement(program: GpuProgram) -> None:
     """The short check that an engine passes before it serves."""
     buckets = program.buckets
-    for difference in compare(program, dict.fromkeys([buckets[0], buckets[len(buckets) // 2], buckets[-1]])):
+    for difference in compare(program, sorted({buckets[0], buckets[len(buckets) // 2], buckets[-1]})):
         if not difference.passes:
             cure = "remove precision: fp16" if program.chain.half_precision else "set precision: fp32"
             problem = (
@@ -96,7 +103,7 @@ def require_agreement(program: GpuProgram) -> None:
                 else "holds NaN or infinity"
             )
             raise EngineError(
-                f"on TensorRT, {difference.output} {problem} at {difference.bucket}; "
+                f"on TensorRT, {difference.output} {problem} on generated inputs; "
                 f"{cure}, or give the model backend: onnxruntime"
             )
 

@@ -1,10 +1,10 @@
 """`tokenize`: text to a model's token ids."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
@@ -14,9 +14,11 @@ from pydantic import Field
 from headrace.pipeline.op import Batch, Op, Types, register
 from headrace.pipeline.resources import Resources
 from headrace.pipeline.sources import DownloadError
-from headrace.schemas.columns import Columns, ColumnType, Ragged
+from headrace.schemas.columns import Array, Columns, ColumnType, Ragged
 
 _DEFAULT_LIMIT = 512
+# The tokenizer takes over 100 bytes for each character that it is given at once, even those that it cuts.
+_GROUP_CHARACTERS = 1 << 19
 # transformers writes 1e30 for a model whose limit it does not know.
 _PLAUSIBLE_LIMIT = 1 << 24
 
@@ -72,22 +74,31 @@ class Tokenize(Op[TokenizeConfig]):
         self._has_types = any(tokenizer.encode("a").type_ids)
 
     def process(self, batch: Batch) -> Columns:
-        encodings = self._tokenizer.encode_batch_fast(batch["text"])
-        lengths = np.fromiter(map(len, encodings), np.int64, batch.rows)
-        cut = lengths == self._limit
-        cut[cut] = [bool(encodings[row].overflowing) for row in np.flatnonzero(cut).tolist()]
+        texts = batch["text"]
+        groups = np.fromiter(map(len, texts), np.int64, batch.rows).cumsum() // _GROUP_CHARACTERS
+        bounds = pairwise([0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), batch.rows])
+        encoded = [self._encode(texts[start:end]) for start, end in bounds]
+        lengths, cut, values, types = map(np.concatenate, zip(*encoded, strict=True))
         if self.config.max_length is None:
             batch.reject(cut, f"text is over the model's {self._limit} tokens; max_length would cut it", "too_large")
         elif cut.any():
             batch.count("truncated", int(cut.sum()))
-
-        def joined(rows: Iterable[list[int]]) -> Any:
-            return np.fromiter(chain.from_iterable(rows), self.config.dtype, lengths.sum())
-
-        ids = Ragged.from_lengths(joined(map(attrgetter("ids"), encodings)), lengths)
-        types = joined(map(attrgetter("type_ids"), encodings)) if self._has_types else np.zeros_like(ids.values)
+        ids = Ragged.from_lengths(values, lengths)
         return {
             "input_ids": ids,
-            "attention_mask": Ragged(np.ones_like(ids.values), ids.offsets),
+            "attention_mask": Ragged(np.ones_like(values), ids.offsets),
             "token_type_ids": Ragged(types, ids.offsets),
         }
+
+    def _encode(self, texts: Sequence[str]) -> tuple[Array, Array, Array, Array]:
+        """Each text's length and whether it was cut, then all their ids and types."""
+        encodings = self._tokenizer.encode_batch_fast(texts)
+        lengths = np.fromiter(map(len, encodings), np.int64, len(texts))
+        cut = lengths == self._limit
+        cut[cut] = [bool(encodings[row].overflowing) for row in np.flatnonzero(cut).tolist()]
+
+        def joined(field: str) -> Array:
+            return np.fromiter(chain.from_iterable(map(attrgetter(field), encodings)), self.config.dtype, lengths.sum())
+
+        ids = joined("ids")
+        return lengths, cut, ids, joined("type_ids") if self._has_types else np.zeros_like(ids)

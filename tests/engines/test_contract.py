@@ -120,7 +120,7 @@ def test_each_piece_of_each_node_is_timed(backend, write_service, tiny_bert):
 def test_an_fp16_overflow_on_ordinary_inputs_stops_the_start(tensorrt, write_service, tmp_path):
     graph = "(float[n, 4] x) => (float[n, 4] y) {a = Mul(x, big) y = Mul(a, big)}"
     text = one_model(tmp_path, graph, "{dtype: float32, shape: [4]}", model="precision: fp16", big=np.float32([3000]))
-    with pytest.raises(Exception, match=r"only\.y holds NaN or infinity .* remove precision: fp16"):
+    with pytest.raises(Exception, match=r"only\.y holds NaN or infinity.* remove precision: fp16"):
         Pipeline.from_file(write_service(text), "main", tensorrt)
 
 
@@ -143,3 +143,12 @@ def test_a_built_plan_serves_as_a_model(tensorrt, write_service, tiny_bert, tmp_
         close(run({"text": texts})["embedding"], alone(texts, tiny_bert))
         with pytest.raises(RequestError, match=r"too_large.* longer than 100"):
             run({"text": ["word " * 150]})
+
+
+def test_a_built_plans_output_may_have_a_length_of_its_own(tensorrt, write_service, tmp_path):
+    graph = "(float[n, t] x) => (float[n, u] y) {y = Concat<axis = 1>(x, x)}"
+    text = one_model(tmp_path, graph, "{dtype: float32, shape: [-1]}", model="max_length: 40, max_rows: 4")
+    Pipeline.from_file(write_service(text), "main", tensorrt).close()
+    (plan,) = (tmp_path / "cache").rglob("*.plan")
+    with Pipeline.from_file(write_service(text.replace("model.onnx", str(plan))), "main", tensorrt) as run:
+        assert [row.tolist() for row in run({"x": [[1], [2, 3]]})["y"]] == [[1, 1], [2, 3, 2, 3]]

@@ -10,6 +10,7 @@ import pytest
 from headrace.pipeline import HeadraceError, Pipeline, RequestError
 from headrace.pipeline.engines.engine import DeviceFault
 from headrace.pipeline.engines.gpu.plan_cache import PlanCache
+from headrace.pipeline.engines.verify import measure
 from tests.engines import services
 from tests.engines.services import floats, one_model
 from tests.simulation import kernels, simulated_gpu
@@ -42,6 +43,17 @@ def test_new_shapes_allocate_nothing_and_replay_graphs(write_service, tiny_bert)
             run({"text": english(rows, seed=rows)})
         calls = {call for call in machine.counts if not call.endswith("bytes")}
     assert calls == {"upload", "record", "graph launch", "download", "host wait", "time_since"}
+
+
+def test_tensorrt_rtx_gets_one_context_for_each_profile(write_service, tiny_bert):
+    with (
+        simulated_gpu("tensorrt_rtx") as machine,
+        Pipeline.from_file(write_service(services.embedder(tiny_bert)), "main"),
+    ):
+        contexts = [one for one in machine.objects if type(one).__name__ == "IExecutionContext"]
+        # Two threads, with two profiles for each of the encoder and the pooling, and one for normalize.
+        assert len(contexts) == 2 * 5
+        del contexts
 
 
 def test_engines_run_plainly_where_capture_fails(scorer):
@@ -120,6 +132,17 @@ def test_a_varying_length_with_no_limit_is_refused_at_start(write_service, tmp_p
     text = one_model(tmp_path, "(float[n, t] x) => (float[n, t] y) {y = Relu(x)}", "{dtype: float32, shape: [-1]}")
     with simulated_gpu(), pytest.raises(HeadraceError, match=r'model "only" .* needs a max_length'):
         Pipeline.from_file(write_service(text), "main")
+
+
+def test_a_type_that_tensorrt_would_narrow_is_refused(write_service, tmp_path):
+    text = one_model(tmp_path, "(double[n] x) => (float[n] y) {y = Cast<to = 1>(x)}", "float64")
+    with simulated_gpu(), pytest.raises(HeadraceError, match=r'treats "x" .* as float32, not float64'):
+        Pipeline.from_file(write_service(text), "main")
+
+
+def test_one_label_may_differ_but_not_two():
+    want = np.arange(12)
+    assert [measure("y", want + (want < wrong), want, 0.02).passes for wrong in range(3)] == [True, True, False]
 
 
 def builds(file):

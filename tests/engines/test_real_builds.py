@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
-from headrace.pipeline import Pipeline
+from headrace.pipeline import Pipeline, RequestError
 from headrace.pipeline.op import REGISTRY
 from headrace.pipeline.ops import tensor_ops
 from tests.engines import services
@@ -97,3 +97,15 @@ def test_an_unknown_compute_capability_lists_the_known_ones(write_service, tmp_p
     models.scorer(tmp_path / "scorer.onnx")
     done, _ = build(write_service(services.SCORER), tmp_path, sm=61)
     assert done.returncode == 2 and "--sm 61" in done.stderr and "89" in done.stderr
+
+
+def test_a_model_that_needs_long_rows_builds_with_min_length(write_service, tmp_path):
+    graph, kernel = "(float[n, 1, t] x) => (float[n, 1, u] y) {y = Conv(x, kernel)}", np.ones((1, 1, 400), np.float32)
+    text = one_model(tmp_path, graph, "{dtype: float32, shape: [1, -1]}", model="max_length: 16000", kernel=kernel)
+    assert "set its min_length" in build(write_service(text), tmp_path)[0].stderr
+    file = write_service(text.replace("max_length", "min_length: 400, max_length"))
+    assert "only" in build(file, tmp_path)[1]
+    with Pipeline.from_file(file, "main", "onnxruntime") as run:
+        assert run({"x": [np.ones((1, 401))]})["y"][0].tolist() == [[400, 400]]
+        with pytest.raises(RequestError, match="shorter than 400"):
+            run({"x": [np.ones((1, 399))]})

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.pipeline import HeadraceError, Pipeline, Ragged, RequestError
+from headrace.pipeline import HeadraceError, Pipeline, Ragged, RequestError, ServiceError
 from headrace.pipeline.executor import Executor
 from headrace.schemas.service import Service
 from tests.engines import services
@@ -45,12 +45,13 @@ class Config:
 class Mine(Op[Config]):
     def process(self, batch):
         batch.mark("start")
+        batch.count(np.int64(7), np.int8(2))
         return {"y": batch["x"] * self.config.factor + self.config.offset}
 """
     with Pipeline.from_file(write_service(single(config="{factor: '2'}"), ops), "main") as run:
         assert run({"x": [[1, 2]]})["y"].tolist() == [[3, 5]]
     (timing,) = run.timings
-    assert timing.start_ns <= timing.marks["start"] <= timing.end_ns
+    assert timing.start_ns <= timing.marks["start"] <= timing.end_ns and timing.counts == {"7": 2}
 
 
 LIFECYCLE = """
@@ -111,6 +112,8 @@ def test_an_edge_cannot_be_written(write_service, kind, value, write):
         ("return {'y': [{}] * len(x)}", "expected an array with rows first"),
         ("return {'y': ['\\ud800'] * len(x)}", "surrogates"),
         ("batch.reject([0], 'no')", "one boolean for each"),
+        ("batch.reject(x[:, 0] > 0, 'no', code='mine')", "not 'mine'"),
+        ("raise SystemExit(3)", "SystemExit: 3"),
     ],
 )
 def test_an_ops_wrong_return_is_explained(write_service, body, message):
@@ -119,6 +122,21 @@ def test_an_ops_wrong_return_is_explained(write_service, body, message):
         pytest.raises(RequestError, match=message),
     ):
         run({"x": [[1, 2], [3, 4]]})
+
+
+@pytest.mark.parametrize(
+    ("ops", "message"),
+    [
+        (mine("pass").replace("def process", "def proces"), "needs a plain method process"),
+        (mine("pass").replace("def process", "async def process"), "needs a plain method process"),
+        ("class C: pass" + mine("pass").replace("(Op)", "(Op[C])"), "C, the config of Mine, needs @dataclass"),
+        (mine("pass", "    output_types = lambda *_: {'y': 'int64'}"), "must give a ColumnType"),
+    ],
+    ids=["misspelt", "async", "config", "types"],
+)
+def test_an_op_that_could_never_work_is_refused_at_start(write_service, ops, message):
+    with pytest.raises(ServiceError, match=message):
+        Pipeline.from_file(write_service(single(), ops), "main")
 
 
 def test_a_result_survives_an_op_that_reuses_its_buffer(write_service):
@@ -160,7 +178,7 @@ class Pair(Op):
                 return node, "bad_request" if value % 7 == 3 else "op_failed"
         return [x, x + 2]
 
-    with Executor(Service.from_file(write_service(text, ops)), ["main"]) as executor:
+    with Executor(Service.from_file(write_service(text, ops)), {"main": "main"}) as executor:
 
         @given(st.lists(st.integers(0, 100), min_size=1, max_size=40))
         def check(xs):

@@ -15,7 +15,7 @@ from headrace.schemas.errors import Failure
 from headrace.schemas.requests import RequestDecoder
 from headrace.schemas.results import Answers, ResultEncoder
 from headrace.schemas.service_file import WorkflowSpec
-from headrace.schemas.timings import OpTiming, Timings
+from headrace.schemas.timings import OpTiming, Timings, by_node
 
 NOW = 5000
 VECTOR = {"dtype": "float32", "shape": [2]}
@@ -133,8 +133,10 @@ GOOD = {"id": "a", "inputs": {"x": 1}}
         ({"id": "a", "inputs": {"X": 1}}, "a", "bad_request", 'unknown input "X"; did you mean "x"?'),
         (GOOD | {"row": 1}, "a", "bad_request", 'unknown field "row"; did you mean "rows"?'),
         (GOOD | {"outputs": ["z"]}, "a", "bad_request", 'no output "z"'),
-        (GOOD | {"reply_to": "other"}, "a", "bad_request", "reply_to: this endpoint does not allow it"),
+        (GOOD | {"reply_to": "other"}, "a", "bad_request", "not among the endpoint's reply_topics"),
         (GOOD | {"workflow": "other"}, "a", "bad_request", "workflow: this endpoint does not allow it"),
+        ({"id": "a", "x": 1}, "a", "bad_request", '"x" belongs under "inputs"'),
+        (b'{"inputs": {"x": NaN}}', "t:0:0", "bad_request", "in quotes"),
         (GOOD | {"rows": 10**9}, "a", "too_large", "at most 100,000"),
         (GOOD | {"deadline": NOW - 1}, "a", "expired", "deadline"),
         (GOOD | {"variant": "green"}, "a", "wrong_variant", '"blue"'),
@@ -163,6 +165,17 @@ def test_rows_share_a_batch_and_come_back_with_their_first_dimension():
     assert traced["timings"]["ids"] == ["t:0:1"]
     assert even["outputs"]["ids"] == {"dtype": "int8", "shape": [2, 1], "data": b"\5\6"}
     assert short["error"]["message"] == "inputs.ids: expected 3 rows, got 1"
+
+
+def test_a_shared_input_cannot_be_blown_up_by_rows():
+    inputs = {"query": {"dtype": "int8", "shape": [-1], "shared": True}}
+    (result,) = echo(inputs, [{"rows": 100_000, "inputs": {"query": bytes(400_000)}}])
+    assert result["error"]["code"] == "too_large"
+
+
+def test_a_trace_has_one_entry_for_each_node():
+    ops = [OpTiming("a", "o", 0, 2, 5, 9, 3), OpTiming("b", "o", 1, 5, 9, 20), OpTiming("a", "o", 0, 3, 1, 7, 4)]
+    assert by_node(ops) == [OpTiming("a", "o", 0, 5, 1, 9, 7), ops[1]] and ops[0].rows == 2
 
 
 def test_one_failed_row_fails_its_request_and_is_named():

@@ -75,6 +75,15 @@ def load(tmp_path, monkeypatch):
             'variants "a" and "b" both tag partition 2',
         ),
         (BASE + "    variants: {a: {}, b: {}}", 'variants "a" and "b" have nothing to choose by'),
+        (BASE + "    variants: {a: {weight: 0}, b: {weight: 0}}", "s.yaml:12: all weights are zero: a, b"),
+        (BASE + "    variants: {a: {weight: 9, partitions: 0}, b: {partitions: 1}}", "give both a weight or neither"),
+        (BASE + "    variants: {a: {match: {x: y}}, b: {match: {x: z}}}", "one of them must take any request"),
+        (BASE + "    variants: {a: {match: {country: no}}}", 'quote words such as "no"'),
+        (BASE + "    variants: {a: {}, a: {}}", 'duplicate key "a"'),
+        (BASE + "    variants: {main: {}, b: {shadows: mian}}", 'no variant "mian" to shadow; did you mean "main"?'),
+        (BASE + "    variants: {a: {}, b: {shadows: a, weight: 1}}", "takes no weight"),
+        (BASE + "    variants: {a: {partitions: 1, client: {hedge_ms: 5}}}", "needs two partitions"),
+        (BASE + "    reply_topics: [shop.score.requests]", "already holds the requests"),
         (BASE + "    variants: {a: {partitions: 4-1}}", '"4-1" is not a partition or a range'),
     ],
     ids=lambda value: value[-40:],
@@ -106,8 +115,8 @@ def test_defaults_merge_key_by_key_and_tags_pick_variants(load):
         (9, 6, 2),
         (1, 6, 2),
     ]
-    served = [getattr(endpoint.variant_on(partition), "name", None) for partition in range(5)]
-    assert served == ["stable", "stable", "canary", None, "stable"]
+    served = [[one.name for one in endpoint.variants_on(partition)] for partition in range(5)]
+    assert served == [["stable"], ["stable"], ["canary"], [], ["stable"]]
     assert endpoint.topics == tuple(f"shop.score.{role}" for role in ("requests", "results", "timings", "dead-letters"))
 
 

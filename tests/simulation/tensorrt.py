@@ -14,7 +14,7 @@ from tests.simulation import kernels
 
 #: What only TensorRT-RTX has. The other flavour's objects refuse these.
 RTX_ONLY = {
-    *("ComputeCapability", "DynamicShapesKernelSpecializationStrategy", "REQUIRE_USER_ALLOCATION"),
+    *("ComputeCapability", "DynamicShapesKernelSpecializationStrategy"),
     *("IRuntimeConfig", "IRuntimeCache", "create_runtime_config"),
     *("num_compute_capabilities", "set_compute_capability"),
 }
@@ -23,7 +23,7 @@ _TYPES = {1: "FLOAT", 2: "UINT8", 3: "INT8", 6: "INT32", 7: "INT64", 9: "BOOL", 
 
 DataType = Enum("DataType", list(_TYPES.values()))
 TensorIOMode = Enum("TensorIOMode", ["INPUT", "OUTPUT"])
-BuilderFlag = Enum("BuilderFlag", ["TF32", "REQUIRE_USER_ALLOCATION"])
+BuilderFlag = Enum("BuilderFlag", ["TF32"])
 ComputeCapability = Enum("ComputeCapability", ["CURRENT", "SM89"])
 NetworkDefinitionCreationFlag = IntEnum("NetworkDefinitionCreationFlag", ["STRONGLY_TYPED"])
 ExecutionContextAllocationStrategy = Enum("ExecutionContextAllocationStrategy", ["USER_MANAGED"])
@@ -74,9 +74,6 @@ class IOptimizationProfile(_Object):
 class IBuilderConfig(_Object):
     num_compute_capabilities = 0
     progress_monitor = None
-
-    def set_flag(self, flag):
-        assert flag.name not in RTX_ONLY or self._logger._flavour == "tensorrt_rtx"
 
     def clear_flag(self, flag): ...
 
@@ -187,6 +184,10 @@ class ICudaEngine(_Object):
     def num_optimization_profiles(self):
         return len(self._profiles)
 
+    @property
+    def device_memory_size_v2(self):
+        return 1000 * max(largest[0] for profile in self._profiles for *_, largest in profile.values())
+
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
 
@@ -197,7 +198,7 @@ class ICudaEngine(_Object):
         return TensorIOMode.INPUT if name in self._profiles[0] else TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name):
-        return DataType[_TYPES[self._tensors[name].elem_type]]
+        return DataType[_TYPES.get(self._tensors[name].elem_type, "FLOAT")]  # It narrows float64.
 
     def get_tensor_shape(self, name):
         return [dim.dim_value or -1 for dim in self._tensors[name].shape.dim]
@@ -245,12 +246,9 @@ class IExecutionContext(_Object):
     def get_tensor_shape(self, name):
         return self._engine._graph.shapes(self._shapes)[name]
 
-    def update_device_memory_size_for_shapes(self):
-        return 1000 * next(iter(self._shapes.values()))[0]
-
     def set_device_memory(self, memory, size):
         self._change()
-        kernels.current.require(memory % 256 == 0, "a misaligned workspace")
+        kernels.current.require(memory % 512 == 0, "a misaligned workspace")
         self._workspace = memory, size
 
     def set_tensor_address(self, name, memory):
@@ -263,7 +261,7 @@ class IExecutionContext(_Object):
         kernels.current.require(threading.get_ident() == self._thread, "an execution context on the wrong thread")
         if self._addresses.keys() != self._engine._tensors.keys() or self._shapes.keys() != self._profile.keys():
             return self._refuse("a tensor has no address or no shape")
-        if self._workspace[1] < self.update_device_memory_size_for_shapes():
+        if self._workspace[1] < self._engine.device_memory_size_v2:
             return self._refuse("the workspace is too small")
         queued = kernels.current.enqueue(self, stream_handle)
         self._has_run = True

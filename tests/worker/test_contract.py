@@ -119,7 +119,7 @@ def test_a_partitions_tag_picks_its_workflow_and_an_untagged_one_waits(deploy):
     assert worker.stop() == 0
     answers = sorted((one["id"], one["variant"], array_of(one["outputs"]["y"]).item()) for one in service.answers())
     assert answers == [("10", "stable", 20), ("11", "stable", 22), ("12", "canary", 36)]
-    assert worker.wait_for("no variant serves this partition, so it waits")["partition"] == 3
+    assert worker.wait_for("no worker serves these partitions, so they wait")["partitions"] == [3]
     table = [line.split(maxsplit=2) for line in headrace("topics", service.file).stdout.splitlines()[-4:]]
     assert table == [
         ["0", "0", "stable"],
@@ -132,7 +132,7 @@ def test_a_partitions_tag_picks_its_workflow_and_an_untagged_one_waits(deploy):
 async def test_the_client_calls_sends_and_maps(deploy):
     service = deploy()
     async with Client.from_file(service.file) as client, Client.from_file(service.file) as other:
-        with pytest.raises(RequestError, match="timeout: no result within 300 ms"):
+        with pytest.raises(RequestError, match="timeout: no result in time"):
             await client.call("main", {"x": 1}, timeout_ms=300)
         await asyncio.to_thread(service.start)
         ours, theirs = await asyncio.gather(

@@ -88,3 +88,21 @@ def test_a_batch_waits_for_company_only_until_it_is_full():
     assert backlog.ready_at() == 2_000_500
     backlog.add(run_of("b", [1], now=900))
     assert backlog.ready_at() == 0
+
+
+def test_many_small_fetches_of_a_partition_leave_as_one_run():
+    backlog = Backlog(BatchSpec())
+    backlog.observe(100, 100, 0, 1)
+    for offset in range(50):
+        backlog.add(run_of("a", [3], offset))
+    (run,) = backlog.take()
+    assert (run.end_offset, run.bytes, len(run.records)) == (50, 150, 50)
+
+
+def test_expired_requests_do_not_make_real_ones_look_cheap():
+    backlog = Backlog(BatchSpec())
+    backlog.add(run_of("a", [10] * 20_000))
+    for _ in range(9):
+        rows = len(backlog.take()[0].records)
+        backlog.observe(rows, rows * 10, 0, 0, refused=rows)
+    assert rows == 256

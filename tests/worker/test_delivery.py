@@ -177,6 +177,36 @@ def test_compressed_requests_are_served_and_aborted_ones_are_not(deploy):
     assert [int(one["id"]) for one in service.answers()] == list(range(403))
 
 
+@pytest.mark.parametrize("codec", ["none", "lz4"])
+def test_a_header_name_that_is_not_utf8_stops_nothing(deploy, codec):
+    service = deploy()
+    service.send([1], partition=0)
+    names = {2: b"fine", 3: b"caf\xe9", 4: b"traceparent"}
+    records = [
+        {"value": msgpack.packb({"id": str(x), "inputs": {"x": x}}), "headers": [(names[x], b"v")]} for x in names
+    ]
+    service.wire.send(service.requests, records, 0, settings={"compression.type": codec})
+    service.send([5], partition=0)
+    service.start()
+    service.wait_until_done()
+    assert times_answered(service) == Counter(range(1, 6))
+
+
+def test_requests_with_too_many_rows_to_run_together_run_apart(deploy):
+    service = deploy()
+    service.send(range(100), partition=0)
+    many = {"rows": 90_000, "outputs": [], "inputs": {"x": bytes(720_000)}}
+    service.wire.send(
+        service.requests, [msgpack.packb(many)] * 5, 0, settings={"compression.type": "zstd", "batch.size": 10**7}
+    )
+    service.start()
+    service.wait_until_done()
+    assert [one["id"] for one in service.answers()[100:] if "error" not in one] == [
+        f"{service.requests}:0:{at}" for at in range(100, 105)
+    ]
+    assert max(msgpack.unpackb(record.value())["rows"] for record in service.wire.read(service.timings)) <= 200_000
+
+
 def status(port, path):
     try:
         with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=5) as response:

@@ -9,7 +9,9 @@ from headrace.pipeline.engines.gpu.libraries import NoGpu
 from headrace.pipeline.nodes import bind_nodes
 from headrace.pipeline.plugins import load_ops
 from headrace.pipeline.resources import Resources
-from headrace.schemas.service import Service, spell_partitions
+from headrace.schemas.choice import Variant
+from headrace.schemas.endpoints import spell_partitions
+from headrace.schemas.service import Service
 from headrace.worker.logs import configure_logs
 
 
@@ -36,11 +38,14 @@ def check(file: Path) -> None:
             lines.append(f"  outputs  {', '.join(f'{key} = {ref}' for key, ref in workflow.outputs.items())}")
     for endpoint in service.endpoints.values():
         lines.append(f"endpoint {endpoint.name}: {endpoint.topics.requests} -> {endpoint.topics.results}")
-        for variant in endpoint.variants:
-            where = (
-                f"partitions {spell_partitions(variant.partitions)}"
-                if variant.partitions
-                else "every untagged partition"
-            )
-            lines.append(f"  variant {variant.name}: workflow {variant.workflow} on {where}")
+        for variant in (*endpoint.variants, *endpoint.shadows):
+            lines.append(f"  variant {variant.name}: workflow {variant.workflow} {_traffic(variant)}")
     print(*lines, f"{file} is valid", sep="\n")
+
+
+def _traffic(variant: Variant) -> str:
+    if variant.shadows:
+        return f"as a shadow of {variant.shadows}"
+    where = f"partitions {spell_partitions(variant.partitions)}" if variant.partitions else "the untagged partitions"
+    match = "".join(f", where {tag} is {' or '.join(sorted(values))}" for tag, values in variant.match.items())
+    return f"on {where}, weight {variant.weight:g}{match}"

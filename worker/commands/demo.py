@@ -22,9 +22,10 @@ from headrace.schemas.columns import Array
 from headrace.schemas.service import Service
 from headrace.schemas.timings import OpTiming, Timings
 from headrace.worker.broker import embedded_broker
+from headrace.worker.duties import pools_of, select_duties
 from headrace.worker.health import Health
 from headrace.worker.logs import configure_logs
-from headrace.worker.worker import Worker, workflows_of
+from headrace.worker.serving import serve
 
 _QUERIES = ("What should I make for dinner?", "My laptop won't start", "How do stars die?")
 _ROUNDS = 10
@@ -40,7 +41,7 @@ def demo(query: str | None, backend: BackendChoice) -> None:
     with embedded_broker() as address, as_file(_DATA / "service.yaml") as file:
         service = Service.from_file(file).on_brokers(address)
         console.print("Loading all-MiniLM-L6-v2. The first run downloads it (90 MB).")
-        with Executor(service, workflows_of(service), backend) as executor:
+        with Executor(service, pools_of(select_duties(service)), backend) as executor:
             backends = executor.backends
             if backends.default == "tensorrt":
                 console.print(f"Backend: TensorRT on {backends.gpu.device.name}")
@@ -64,7 +65,7 @@ def demo(query: str | None, backend: BackendChoice) -> None:
 async def _embed(service: Service, executor: Executor, texts: Sequence[str]) -> tuple[Array, float, list[Timings]]:
     stop = asyncio.Event()
     async with asyncio.TaskGroup() as tasks, Client(service) as client:
-        tasks.create_task(Worker(service, executor, Health()).run(stop))
+        tasks.create_task(serve(service, select_duties(service), executor, Health(), stop))
         # The first answer waits for the worker to join its group.
         first = await client.call("embed", {"text": texts[0]})
         start = time.perf_counter()

@@ -5,7 +5,9 @@ import gc
 import os
 import signal
 import threading
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -16,9 +18,10 @@ from headrace.pipeline.engines.backends import BackendChoice
 from headrace.pipeline.executor import Executor
 from headrace.schemas.errors import HeadraceError, ServiceError
 from headrace.schemas.service import Service
+from headrace.worker.duties import pools_of, select_duties
 from headrace.worker.health import Health, serve_health
 from headrace.worker.logs import configure_logs
-from headrace.worker.worker import Worker, workflows_of
+from headrace.worker.serving import serve
 
 log = structlog.get_logger(__name__)
 
@@ -26,21 +29,22 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _EXIT_TIMEOUT_S = 5
 
 
-def run(file: Path, backend: BackendChoice, gpu: int | None, http: str | None) -> None:
+def run(file: Path, variants: list[str], backend: BackendChoice, gpu: int | None, http: str | None) -> None:
     configure_logs()
     # Until it serves there is nothing to drain, and as a container's first process it would ignore SIGTERM.
     for number in _SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
     service, health = Service.from_file(file).on_gpu(gpu), Health()
+    duties = select_duties(service, variants)
     with ExitStack() as stack:
         try:
             if http:
                 log.info("serving health", port=stack.enter_context(serve_health(http, health)))
-            executor = stack.enter_context(Executor(service, workflows_of(service), backend))
+            executor = stack.enter_context(Executor(service, pools_of(duties), backend))
             # Requests make many short-lived objects and no cycles.
             gc.freeze()
             gc.set_threshold(200_000)
-            uvloop.run(_serve(Worker(service, executor, health), health))
+            uvloop.run(_until_signalled(partial(serve, service, duties, executor, health), health))
         except ServiceError:
             raise
         except (HeadraceError, KafkaError) as error:
@@ -55,7 +59,7 @@ def run(file: Path, backend: BackendChoice, gpu: int | None, http: str | None) -
     log.info("stopped")
 
 
-async def _serve(worker: Worker, health: Health) -> None:
+async def _until_signalled(work: Callable[[asyncio.Event], Coroutine[None, None, None]], health: Health) -> None:
     stop = asyncio.Event()
 
     def on_signal() -> None:
@@ -63,7 +67,7 @@ async def _serve(worker: Worker, health: Health) -> None:
             serving.cancel()
         stop.set()
 
-    serving = asyncio.create_task(worker.run(stop))
+    serving = asyncio.create_task(work(stop))
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     await asyncio.wait([serving])

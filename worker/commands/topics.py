@@ -1,31 +1,26 @@
 """`headrace topics`"""
 
 import asyncio
-import logging
 from pathlib import Path
 
 from aiokafka import TopicPartition
-from aiokafka.errors import KafkaError
 
 from headrace.producers.cluster import Cluster, Topic, new_consumer, open_cluster
-from headrace.schemas.errors import HeadraceError, ServiceError
-from headrace.schemas.service import Endpoint, Service
+from headrace.schemas.endpoints import Endpoint
+from headrace.schemas.errors import ServiceError
+from headrace.schemas.service import Service
+from headrace.worker.commands.calling import run_on_kafka
 
 _DEFAULT_PARTITIONS = 6
 _APPEAR_TIMEOUT_S = 30
 
 
 def topics(file: Path, create: bool, partitions: int | None, replicas: int | None) -> None:
-    # aiokafka logs each failure that it then raises.
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    try:
-        asyncio.run(_topics(Service.from_file(file), create, partitions, replicas))
-    except (KafkaError, TimeoutError) as error:
-        raise HeadraceError(f"Kafka failed: {error!r}") from None
+    run_on_kafka(_topics(Service.from_file(file, for_client=True), create, partitions, replicas))
 
 
 async def _topics(service: Service, create: bool, partitions: int | None, replicas: int | None) -> None:
-    names = [name for endpoint in service.endpoints.values() for name in endpoint.topics]
+    names = [name for endpoint in service.endpoints.values() for name in endpoint.all_topics]
     async with open_cluster(service) as cluster:
         if create:
             counts = [(endpoint, _partitions(endpoint, partitions)) for endpoint in service.endpoints.values()]
@@ -36,23 +31,22 @@ async def _topics(service: Service, create: bool, partitions: int | None, replic
         found = await cluster.describe(names)
         for endpoint in service.endpoints.values():
             print(f"endpoint {endpoint.name}")
-            width = max(map(len, endpoint.topics))
-            for name in endpoint.topics:
+            width = max(map(len, endpoint.all_topics))
+            for name in endpoint.all_topics:
                 print(f"  {name:{width}}  {f'{found[name].partitions} partitions' if name in found else 'missing'}")
             if requests := found.get(endpoint.topics.requests):
                 print(f"  {'partition':>9}  {'lag':>11}  variant")
                 for number, lag in enumerate(await _lags(service, requests)):
-                    variant = endpoint.variant_on(number)
-                    print(f"  {number:>9}  {lag:>11,}  {variant.name if variant else '(none: its requests wait)'}")
+                    tags = ", ".join(variant.name for variant in endpoint.variants_on(number))
+                    print(f"  {number:>9}  {lag:>11,}  {tags or '(none: its requests wait)'}")
         await cluster.require(names)
 
 
 def _partitions(endpoint: Endpoint, asked: int | None) -> int:
-    needed = endpoint.min_partitions
+    needed = 1 + max(endpoint.tagged_partitions, default=0)
     if asked and asked < needed:
         raise ServiceError(f'the tags of endpoint "{endpoint.name}" need {needed} partitions, not {asked}')
-    tags = [variant.partitions for variant in endpoint.variants]
-    return asked or (needed if all(tags) else max(_DEFAULT_PARTITIONS, needed + any(tags)))
+    return asked or (max(_DEFAULT_PARTITIONS, needed + 2) if endpoint.untagged else needed)
 
 
 async def _await_topics(cluster: Cluster, names: list[str]) -> None:

@@ -4,16 +4,15 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
 from headrace.pipeline.engines.backends import Backends
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.engines.verify import Difference, compare, measure, tolerance_of
 from headrace.pipeline.executor import Executor
 from headrace.pipeline.plan import compile_plans
 from headrace.pipeline.resources import Resources
+from headrace.producers.input_files import read_samples
 from headrace.schemas.columns import Columns, concatenate
-from headrace.schemas.errors import HeadraceError, RequestError, ServiceError
+from headrace.schemas.errors import HeadraceError, RequestError
 from headrace.schemas.inputs import read_inputs
 from headrace.schemas.service import Service
 from headrace.worker.logs import configure_logs
@@ -51,26 +50,15 @@ def verify(file: Path, inputs: Path | None, only: str | None, tolerance: float |
 
 
 def _read_samples(path: Path, service: Service, workflow: str) -> tuple[Columns, int]:
-    specs, rows = service.workflow(workflow).inputs, []
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise ServiceError(f"can't read {path}: {error}") from None
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                rows.append(read_inputs(msgspec.json.decode(line, type=dict[str, object]), specs, None, json=True))
-        except (msgspec.DecodeError, RequestError) as error:
-            raise ServiceError(f'{path}:{number}: not a map of the inputs of "{workflow}": {error}') from None
-    if not rows:
-        raise ServiceError(f"{path} holds no samples")
+    specs = service.workflow(workflow).inputs
+    rows = [read_inputs(one, specs, None) for one in read_samples(path, "jsonl", specs)]
     return {name: concatenate([row[name] for row in rows]) for name in specs}, len(rows)
 
 
 def _compare_samples(service: Service, workflow: str, columns: Columns, rows: int) -> list[Difference]:
     outcomes = []
     for side, backend in ((service, "tensorrt"), (service.without_backends(), "onnxruntime")):
-        with Executor(side, [workflow], backend) as executor:  # type: ignore[arg-type]
+        with Executor(side, {workflow: workflow}, backend) as executor:  # type: ignore[arg-type]
             outcomes.append(executor.submit(workflow, columns, rows).result())
             chains = executor.plans[workflow].chains
         for row, failure in outcomes[-1].failures.items():

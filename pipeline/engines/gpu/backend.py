@@ -35,13 +35,13 @@ class TensorRT:
         if file.path not in self._engines:
             with self.device.current():
                 self._load(name, file.path, file.path.read_bytes())
-        return PlanModel(self._engines[file.path], file.version, spec)
+        return PlanModel(self._engines[file.path], self.device, file.version, spec)
 
     def load(self, chain: Chain) -> GpuProgram:
         buckets = derive_buckets(chain)
         for call in chain.calls:
             if isinstance(call.model, PlanModel):
-                buckets = fit_to(call.model.engine.profiles(call), buckets)
+                buckets = fit_to(call.model.engine.profiles(call.takes), buckets)
         with self.device.current(), self.device.faults():
             engines = {call: self._engine(call, buckets) for call in chain.calls}
             return GpuProgram(chain, engines, buckets, self.device)
@@ -50,6 +50,7 @@ class TensorRT:
         with self.device.current(), self.device.faults():
             free, total = self.device.cuda.mem_get_info()
         each = sum(program.device_bytes for program in programs)
+        each += sum(engine.context_bytes for program in programs for engine in program.engines.values())
         if each * threads > free:
             raise EngineError(
                 f"the service needs {_mib(each * threads)} of GPU memory beside its weights ({_mib(each)} for each "

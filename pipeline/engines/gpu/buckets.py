@@ -45,6 +45,8 @@ def derive_buckets(chain: Chain) -> list[Bucket]:
         raise EngineError(f'model "{model}" reads a length that varies; on TensorRT it needs a max_length')
     buckets = []
     for length in _lengths(chain.max_length, chain.padded):
+        if length < min(chain.min_length, chain.max_length):
+            continue
         rows = max(1, min(_PIECE_POSITIONS // length, chain.max_rows or _PIECE_ROWS))
         buckets += [Bucket(length, count) for count in _row_counts(rows)]
     return buckets
@@ -68,7 +70,7 @@ def derive_profiles(call: Call, buckets: Sequence[Bucket]) -> list[Profile]:
     if not call.lengths:
         largest = Bucket(0, max(bucket.rows for bucket in buckets))
         return [Profile(Bucket(0, 1), largest, largest)]
-    profiles, shortest = [], 1
+    profiles, shortest = [], min(call.model.spec.min_length, buckets[0].length)
     for _, members in groupby(buckets, lambda bucket: ((bucket.length - 1) // 32).bit_length() + 1 >> 1):
         group = list(members)
         usual = max(bucket for bucket in group if bucket.length == group[len(group) // 2].length)

@@ -69,8 +69,7 @@ class Builder:
         if model.spec.precision == "fp32":
             config.clear_flag(trt.BuilderFlag.TF32)
         if library.is_rtx:
-            # Without this it allocates as it runs, which also rules out graph capture.
-            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            # Not REQUIRE_USER_ALLOCATION: with dynamic shapes, 1.4 then crashes on the first run.
             config.num_compute_capabilities = 1
             if not config.set_compute_capability(getattr(trt.ComputeCapability, self._capability), 0):
                 raise EngineError(f"TensorRT-RTX does not support this GPU ({self._gpu}): {library.complaint()}")
@@ -83,7 +82,10 @@ class Builder:
             config.progress_monitor = monitor = _monitor(trt, self._progress)  # noqa: F841  (kept alive)
         plan = builder.build_serialized_network(network, config)
         if plan is None:
-            raise EngineError(f'TensorRT can\'t build model "{model.name}" for {self._gpu}: {library.complaint()}')
+            hint = ". If it can't take very short rows, set its min_length" if len(profiles) > 1 else ""
+            raise EngineError(
+                f'TensorRT can\'t build model "{model.name}" for {self._gpu}: {library.complaint()}{hint}'
+            )
         log.info("built an engine", extra={"model": model.name, "seconds": round(time.monotonic() - start, 1)})
         return bytes(plan)
 

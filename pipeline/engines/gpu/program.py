@@ -16,7 +16,8 @@ from headrace.pipeline.engines.gpu.engine import Engine
 if TYPE_CHECKING:
     from headrace.pipeline.engines.gpu.runner import GpuRunner
 
-_ALIGNMENT = 256
+# Tensors need 256 bytes, and a workspace 512.
+_ALIGNMENT = 512
 #: Page-locked buffers a thread: one is filled or read while the GPU works from the other.
 SLOTS = 2
 
@@ -40,9 +41,11 @@ class GpuProgram:
             for ref in chain.inputs
         }
         stream = device.cuda.Stream(flags=1)
+        contexts: dict[object, Any] = {}
         for call in chain.calls:
+            engines[call].check_types(call)
             for bucket in {self.bucket_of(call, bucket) for bucket in buckets}:
-                self._measure(call, bucket, engines[call].new_context(call, bucket, stream))
+                self._measure(call, bucket, engines[call].context_for(call, bucket, stream, contexts))
         stream.synchronize()
         self.device_offsets, self.device_bytes = self._lay_out(self.sizes)
         self.host_offsets, self.host_bytes = self._lay_out([*chain.inputs, *chain.outputs])
@@ -66,7 +69,7 @@ class GpuProgram:
         return GpuRunner(self, stack)
 
     def _measure(self, call: Call, bucket: Bucket, context: Any) -> None:
-        needs: dict[str | int, int] = {self.stream_of[call]: context.update_device_memory_size_for_shapes()}
+        needs: dict[str | int, int] = {self.stream_of[call]: self.engines[call].workspace_bytes}
         for name, port in self.engines[call].outputs.items():
             shape = tuple(context.get_tensor_shape(name))
             if min(shape, default=0) < 0:
@@ -74,8 +77,6 @@ class GpuProgram:
                     f'the shape of "{name}" from model "{call.model.name}" depends on the data; '
                     "give the model backend: onnxruntime"
                 )
-            if name in call.gives and port.dtype != call.gives[name].dtype:
-                raise EngineError(f'TensorRT gives "{name}" as {port.dtype}, not {call.gives[name].dtype}')
             needs[f"{call.node}.{name}"] = math.prod(shape) * np.dtype(port.dtype).itemsize
         for key, size in needs.items():
             self.sizes[key] = max(self.sizes.get(key, 0), size)

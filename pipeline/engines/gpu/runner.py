@@ -3,8 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
@@ -24,7 +24,7 @@ from headrace.schemas.timings import OpTiming
 
 @dataclass
 class _Binding:
-    """One node at one bucket. A graph freezes its context's state, so each has a context of its own."""
+    """One node at one bucket."""
 
     context: Any
     shapes: dict[str, tuple[int, ...]]
@@ -52,6 +52,7 @@ class GpuRunner:
         self._streams: list[Any] = []
         self._slots: list[_Slot] = []
         self._bindings: dict[tuple[Call, Bucket], _Binding] = {}
+        self._contexts: dict[object, Any] = {}
         self._memory: Any = None
         self._idle_since_ns = 0
         self._sources = {
@@ -60,7 +61,7 @@ class GpuRunner:
         }
         stack.enter_context(program.device.current())
         stack.callback(self._release)
-        with program.device.faults():
+        with program.device.faults(), self._explaining_shortage():
             # Flag 1: don't synchronise with the default stream.
             self._streams = [cuda.Stream(flags=1) for _ in set(program.stream_of.values())]
             self._slots = [self._new_slot() for _ in range(SLOTS)]
@@ -154,6 +155,21 @@ class GpuRunner:
         room = slot.memory[start : start + self._program.sizes[ref]]
         return room[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
 
+    @contextmanager
+    def _explaining_shortage(self) -> Iterator[None]:
+        """What contexts and graphs take can't be known before they are made."""
+        try:
+            yield
+        except (EngineError, self._cuda.Error) as error:
+            (free, total), needed = self._cuda.mem_get_info(), self._program.device_bytes
+            if free > needed and "out of memory" not in str(error).lower():
+                raise
+            raise EngineError(
+                f"the service does not fit the GPU: each thread needs {needed >> 20:,} MiB plus its contexts, and "
+                f"{free >> 20:,} of {total >> 20:,} MiB are left; lower worker.threads, max_rows or max_length "
+                f"({error})"
+            ) from None
+
     def _new_slot(self) -> _Slot:
         cuda, calls = self._cuda, self._chain.calls
         return _Slot(
@@ -170,16 +186,15 @@ class GpuRunner:
             return
         engine, index = self._program.engines[call], self._program.stream_of[call]
         stream = self._streams[index]
-        context = engine.new_context(call, bucket, stream)
+        context = engine.context_for(call, bucket, stream, self._contexts)
         self._bindings[call, bucket] = binding = _Binding(context, _output_shapes(call, context))
-        context.update_device_memory_size_for_shapes()
         context.set_device_memory(self._addresses[index], self._program.sizes[index])
         refs = {**call.reads, **{name: f"{call.node}.{name}" for name in engine.outputs}}
         bound = all(context.set_tensor_address(name, self._addresses[ref]) for name, ref in refs.items())
         if not (bound and context.execute_async_v3(stream.handle)):
             raise EngineError(f'model "{engine.name}" can\'t run {bucket}: {engine.library.complaint()}')
         # Unpadded rows run at their own length, and a graph holds one shape.
-        if self._chain.padded or not call.lengths:
+        if (self._chain.padded or not call.lengths) and not engine.shares_contexts:
             binding.graph = Graph.capture(stream, lambda: context.execute_async_v3(stream.handle))
         if binding.graph:
             binding.graph.launch()
@@ -195,6 +210,7 @@ class GpuRunner:
             if binding.graph:
                 binding.graph.close()
             binding.context = None
+        self._contexts.clear()
         if self._memory is not None:
             with suppress(self._cuda.Error):
                 self._memory.free()

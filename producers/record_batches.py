@@ -4,6 +4,7 @@ aiokafka's public interface wraps its compiled record code in Python that costs 
 small request. This is the one module that reaches under it, which is why aiokafka's minor version is pinned.
 """
 
+import struct
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -14,9 +15,10 @@ from typing import Any
 
 from aiokafka.consumer.fetcher import FetchResult
 from aiokafka.errors import CorruptRecordException
+from aiokafka.record.default_records import _DefaultRecordBatchPy
 
-from headrace.worker.batching import RECORD_OVERHEAD_BYTES
-
+#: What Python's objects add to each fetched record.
+RECORD_OVERHEAD_BYTES = 250
 # One `getmany` unpacks about this much from a partition, however well it was compressed.
 _UNPACKED_BYTES = 4 << 20
 _VALUE = attrgetter("value")
@@ -50,7 +52,10 @@ def _unpack(partition: Any, fetched: Any, max_records: None) -> list[Any]:
         if not batch.validate_crc():
             raise CorruptRecordException(f"invalid CRC in {partition}")
         if not batch.is_transactional or _is_committed_data(source, batch):
-            unpacked = list(batch)
+            try:
+                unpacked = list(batch)
+            except UnicodeDecodeError:
+                unpacked = _with_mended_header_names(batches, batch)
             if unpacked and unpacked[0].offset < position:
                 unpacked = [record for record in unpacked if record.offset >= position]
             records += unpacked
@@ -60,6 +65,37 @@ def _unpack(partition: Any, fetched: Any, max_records: None) -> list[Any]:
     if not batches.has_next():
         fetched._partition_records = None
     return records
+
+
+class _Lenient(bytearray):
+    def __getitem__(self, place: Any) -> Any:
+        found = super().__getitem__(place)
+        return _Lenient(found) if isinstance(place, slice) else found
+
+    def decode(self, encoding: str = "utf-8", errors: str = "replace") -> str:
+        return super().decode(encoding, errors)
+
+
+def _with_mended_header_names(batches: Any, batch: Any) -> list[Any]:
+    """Kafka accepts a header name that is not UTF-8, and aiokafka then can't read past it.
+
+    Its Python parser can be made to. That needs the batch's bytes, which only the pickled state gives away.
+    """
+    fetch, end = batches.__reduce__()[2]
+    start = end - 12
+    # A batch starts with its base offset, and then the length of the rest.
+    while (start := fetch.rindex(struct.pack(">q", batch.base_offset), 0, start + 7)) != end - 12 - _length(
+        fetch, start
+    ):
+        pass
+    lenient = _DefaultRecordBatchPy(fetch[start:end])
+    lenient._maybe_uncompress()
+    lenient._buffer = _Lenient(lenient._buffer)
+    return list(lenient)
+
+
+def _length(fetch: bytes, start: int) -> int:
+    return int.from_bytes(fetch[start + 8 : start + 12])
 
 
 def _is_committed_data(source: Any, batch: Any) -> bool:

@@ -1,0 +1,153 @@
+"""Requests' inputs from JSON Lines, CSV, plain text or a folder, read as they are needed."""
+
+import csv
+import io
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+
+from headrace.producers.cells import Cells
+from headrace.schemas.errors import RequestError, ServiceError
+from headrace.schemas.inputs import read_inputs
+from headrace.schemas.service_file import InputSpec
+
+Specs: TypeAlias = Mapping[str, InputSpec]
+#: Where a request came from, and its inputs or what is wrong with them.
+Entry: TypeAlias = tuple[str, dict[str, Any] | ValueError]
+
+_FORMS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
+_HEADER_WITHIN_LINES = 20
+_MAX_CELL_CHARACTERS = 1 << 26
+_MAX_SAMPLES = 10_000
+
+
+def read_entries(source: Path, form: str | None, specs: Specs) -> Iterator[Entry]:
+    """A mistake in one line is that line's entry. One in the whole file is a `ServiceError`."""
+    if source.is_dir():
+        yield from _folder(source, specs)
+        return
+    piped = str(source) == "-"
+    form = form or ("jsonl" if piped else _FORMS.get(source.suffix.lower()))
+    name = "<stdin>" if piped else str(source)
+    try:
+        # Bytes that are not UTF-8 survive as surrogates, so that only their own line fails.
+        with io.TextIOWrapper(
+            sys.stdin.buffer if piped else source.open("rb"), "utf-8-sig", "surrogateescape", ""
+        ) as lines:
+            if form is None:
+                raise ServiceError(f"{name}: can't tell its format from its name; add --format jsonl, csv or text")
+            first = lines.readline()
+            if "\0" in first:
+                raise ServiceError(f"{name} is not UTF-8 text; save it as UTF-8")
+            yield from {"jsonl": _json_lines, "csv": _csv, "text": _text}[form](name, chain([first], lines), specs)
+    except OSError as error:
+        raise ServiceError(f"can't read {name}: {error.strerror}") from None
+
+
+def read_samples(source: Path, form: str | None, specs: Specs) -> list[dict[str, Any]]:
+    """The first requests of a file, all of which must be good."""
+    samples = []
+    for place, content in islice(read_entries(source, form, specs), _MAX_SAMPLES):
+        if isinstance(content, ValueError):
+            raise ServiceError(f"{place}: {content}")
+        samples.append(content)
+    if not samples:
+        raise ServiceError(f"{source} holds no requests")
+    return samples
+
+
+def _entry(place: str, read: Callable[..., dict[str, Any]], *content: Any) -> Entry:
+    try:
+        return place, read(*content)
+    except UnicodeError:
+        return place, ValueError("this is not UTF-8 text; save the file as UTF-8")
+    except RequestError as error:
+        return place, ValueError(error.failure.message)
+    except (ValueError, msgspec.DecodeError, RecursionError, OSError) as error:
+        return place, ValueError(str(error))
+
+
+def _each_line(name: str, lines: Iterable[str], read: Callable[[bytes], dict[str, Any]]) -> Iterator[Entry]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield _entry(f"{name}:{number}", lambda text: read(text.rstrip("\r\n").encode()), line)
+
+
+def _json_lines(name: str, lines: Iterable[str], specs: Specs) -> Iterator[Entry]:
+    def read(line: bytes) -> dict[str, Any]:
+        columns = read_inputs(msgspec.json.decode(line), specs, None, json=True)
+        return {key: column[0] for key, column in columns.items()}
+
+    return _each_line(name, lines, read)
+
+
+def _text(name: str, lines: Iterable[str], specs: Specs) -> Iterator[Entry]:
+    return _each_line(name, lines, _as_only_input("plain text", specs))
+
+
+def _folder(folder: Path, specs: Specs) -> Iterator[Entry]:
+    read = _as_only_input("a folder", specs)
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
+            yield _entry(str(path), lambda file: read(file.read_bytes()), path)
+
+
+def _as_only_input(source: str, specs: Specs) -> Callable[[bytes], dict[str, Any]]:
+    (name, spec), *others = specs.items()
+    if others or spec.type.numeric:
+        raise ServiceError(f"{source} feeds one str or bytes input, but the workflow takes {_describe(specs)}")
+    return lambda content: {name: content.decode("utf-8-sig") if spec.dtype == "str" else content}
+
+
+def _csv(name: str, lines: Iterable[str], specs: Specs) -> Iterator[Entry]:
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    lines = iter(lines)
+    skipped, delimiter, header = _find_header(name, lines, specs)
+    places = {key: header.index(_plain(key)) for key in specs}
+    cells, rows = Cells(delimiter), csv.reader(lines, delimiter=delimiter, strict=True)
+
+    def read(row: list[str]) -> dict[str, Any]:
+        "".join(row).encode()
+        if len(row) <= max(places.values()) or any(cell.strip() for cell in row[len(header) :]):
+            raise ValueError(f'expected {len(header)} cells, got {len(row)}; quote any that holds "{delimiter}"')
+        columns = read_inputs(
+            {key: cells.read(key, row[at], specs[key]) for key, at in places.items()}, specs, None, True
+        )
+        return {key: column[0] for key, column in columns.items()}
+
+    while True:
+        place = f"{name}:{skipped + rows.line_num + 1}"
+        try:
+            row = next(rows, None)
+        except csv.Error as error:
+            yield place, ValueError(f"not valid CSV: {error}")
+            continue
+        if row is None:
+            return
+        if any(cell.strip() for cell in row):
+            yield _entry(place, read, row)
+
+
+def _find_header(name: str, lines: Iterator[str], specs: Specs) -> tuple[int, str, list[str]]:
+    """The first line that names every input. Titles and empty rows may stand above it."""
+    wanted = list(map(_plain, specs))
+    for number, line in enumerate(islice(lines, _HEADER_WITHIN_LINES), 1):
+        for delimiter in ",;\t|":
+            header = list(map(_plain, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+            if set(wanted) <= set(header):
+                for key in (key for key in wanted if header.count(key) > 1):
+                    raise ServiceError(f'{name}:{number}: two columns are named "{key}"')
+                return number, delimiter, header
+    raise ServiceError(f"{name}: no header in its first {_HEADER_WITHIN_LINES} lines names {_describe(specs)}")
+
+
+def _plain(heading: str) -> str:
+    return "_".join(heading.casefold().replace("-", " ").split())
+
+
+def _describe(specs: Specs) -> str:
+    return ", ".join(f"{name} ({spec.type})" for name, spec in specs.items())

@@ -1,0 +1,73 @@
+"""Which variant and partition a request goes to. No I/O."""
+
+import asyncio
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from aiokafka.partitioner import murmur2
+
+from headrace.producers.cluster import Topic
+from headrace.schemas.choice import Choice, Variant, seed_of
+from headrace.schemas.endpoints import Endpoint
+from headrace.schemas.errors import Failure, RequestError, ServiceError, suggest
+from headrace.schemas.requests import RequestEncoder
+from headrace.schemas.service import Service
+
+
+@dataclass(eq=False)
+class Target:
+    """One variant, as a client sends to it."""
+
+    endpoint: Endpoint
+    variant: Variant
+    topic: Topic
+    partitions: list[int]
+    encoder: RequestEncoder
+    #: Set where the variant caps its requests in flight.
+    room: asyncio.Semaphore | None
+
+    def place(self, key: bytes | None) -> int:
+        """An index into `partitions`. Keys hash as in Kafka's Java client."""
+        hashed = random.getrandbits(31) if key is None else murmur2(key) & 0x7FFFFFFF
+        return int(hashed % len(self.partitions))
+
+    def neighbour(self, place: int) -> int:
+        """Workers are dealt partitions in turn, so the last and the first may share one, but never neighbours."""
+        return place + 1 if place + 1 < len(self.partitions) else place - 1
+
+
+class Router:
+    """For one endpoint. `before` is the router that this replaces, whose requests may still be in flight."""
+
+    def __init__(self, service: Service, endpoint: Endpoint, topic: Topic, before: "Router | None" = None) -> None:
+        self._choice = Choice(endpoint.name, endpoint.variants)
+        self._targets: list[Target] = []
+        rooms = (
+            {(one.variant.name, one.variant.client.max_in_flight): one.room for one in before._targets}
+            if before
+            else {}
+        )
+        for variant in endpoint.variants:
+            partitions, limit = endpoint.partitions_of(variant, topic.partitions), variant.client.max_in_flight
+            if len(partitions) < (2 if variant.client.hedge_ms else 1):
+                need = "hedges, which needs two partitions" if partitions else "has no partition"
+                message = f'variant "{variant.name}" {need}: {topic.name} has {len(partitions)} untagged'
+                raise service.source.error(("endpoints", endpoint.name, "variants", variant.name), message)
+            room = rooms.get((variant.name, limit)) or (asyncio.Semaphore(limit) if limit else None)
+            encoder = RequestEncoder(service.workflow(variant.workflow))
+            self._targets.append(Target(endpoint, variant, topic, partitions, encoder, room))
+
+    def target(self, key: bytes | None, tags: Mapping[str, str], variant: str | None) -> Target:
+        if variant is not None:
+            targets = {target.variant.name: target for target in self._targets}
+            if variant not in targets:
+                raise ServiceError(f'no variant "{variant}" answers requests; {suggest(variant, targets)}')
+            return targets[variant]
+        index = self._choice.choose(random.getrandbits(32) if key is None else seed_of(key), tags)
+        if index is None:
+            names = ", ".join(sorted(self._choice.tags))
+            raise RequestError(
+                Failure("wrong_variant", f"no variant matches this request's tags; they match on {names}")
+            )
+        return self._targets[index]

@@ -1,0 +1,161 @@
+"""A client's connections: requests out, and each result to the caller that waits for its id."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from contextlib import AsyncExitStack
+from typing import Any
+
+import msgspec
+from aiokafka import TopicPartition
+
+from headrace.producers.cluster import Topic, close_client, new_consumer, new_producer
+from headrace.producers.outbox import Outbox
+from headrace.producers.record_batches import unpack_in_bulk
+from headrace.producers.router import Target
+from headrace.producers.writer import Headers, Writer
+from headrace.schemas.errors import Failure, HeadraceError, RequestError
+from headrace.schemas.requests import Request
+from headrace.schemas.results import Result, decode_result
+from headrace.schemas.service import Service
+
+_encode = msgspec.msgpack.Encoder().encode
+# Requests that time out within the same tick share one timer.
+_TICK_MS = 5
+
+
+class Transport:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._loop = asyncio.get_running_loop()
+        self._prefix = uuid.uuid4().hex[:16]
+        self._numbers = itertools.count()
+        self._stack = AsyncExitStack()
+        self._opening = asyncio.Lock()
+        self._writers: dict[tuple[Topic, str | None], Writer] = {}
+        self._outboxes: dict[tuple[Writer, int], Outbox] = {}
+        self._listening: set[Topic] = set()
+        self._waiting: dict[str, tuple[asyncio.Future[Any], int]] = {}
+        self._expiring: dict[int, dict[str, Target]] = {}
+        #: Requests sent again, whose earlier copies are bound to be answered `expired`.
+        self.retried: set[str] = set()
+
+    def new_id(self) -> str:
+        return f"{self._prefix}-{next(self._numbers)}"
+
+    def is_open(self, target: Target, results: Topic | None) -> bool:
+        writing = (target.topic, target.variant.client.compression) in self._writers
+        return writing and (results is None or results in self._listening)
+
+    async def open(self, target: Target, results: Topic | None) -> None:
+        """Stands at the end of the results topic before anything is sent, so that no result can be missed."""
+        settings = target.variant.client
+        try:
+            async with asyncio.timeout(settings.connect_timeout_ms / 1000), self._opening:
+                if (key := (target.topic, settings.compression)) not in self._writers:
+                    producer = new_producer(self._service, [target.topic], settings.compression)
+                    self._stack.push_async_callback(close_client, producer.stop)
+                    await producer.start()
+                    self._writers[key] = Writer(producer)
+                if results and results not in self._listening:
+                    await self._listen(results)
+        except TimeoutError:
+            raise HeadraceError(f"could not connect to Kafka within {settings.connect_timeout_ms} ms") from None
+
+    def expect(self, target: Target, name: str, timeout_ms: int) -> tuple[asyncio.Future[Any], int]:
+        """A future for the result with this id, and the deadline at which it fails."""
+        deadline = int(time.time() * 1000) + timeout_ms
+        tick, done = deadline // _TICK_MS + 1, self._loop.create_future()
+        if tick not in self._expiring:
+            self._expiring[tick] = {}
+            self._loop.call_later((timeout_ms + _TICK_MS) / 1000, self._expire, tick)
+        self._expiring[tick][name] = target
+        self._waiting[name] = done, tick
+        return done, deadline
+
+    def forget(self, name: str) -> asyncio.Future[Any] | None:
+        if name not in self._waiting:
+            return None
+        done, tick = self._waiting.pop(name)
+        self._expiring[tick].pop(name)
+        return None if done.done() else done
+
+    def put(
+        self,
+        target: Target,
+        place: int,
+        key: bytes | None,
+        headers: Headers,
+        request: Request,
+        done: asyncio.Future[Any],
+    ) -> None:
+        """A request with no deadline awaits no result, so `done` completes when the broker has it."""
+        writer, partition = self._writers[target.topic, target.variant.client.compression], target.partitions[place]
+        if (writer, partition) not in self._outboxes:
+            self._outboxes[writer, partition] = Outbox(writer, target.topic, partition)
+        try:
+            value = _encode(request)
+        except UnicodeError:
+            raise RequestError(Failure("bad_request", "text holds a lone surrogate, which UTF-8 lacks")) from None
+        self._outboxes[writer, partition].put(key, value, headers, done, request.deadline is None)
+
+    async def close(self) -> None:
+        for outbox in self._outboxes.values():
+            outbox.close()
+        self._fail_all(HeadraceError("the client was closed"))
+        await self._stack.aclose()
+
+    def _expire(self, tick: int) -> None:
+        for name, target in list(self._expiring[tick].items()):
+            if done := self.forget(name):
+                message = f'no result in time; is a worker serving "{target.variant.name}" on {target.topic.name}?'
+                done.set_exception(RequestError(Failure("timeout", message)))
+        del self._expiring[tick]
+
+    def _fail_all(self, error: Exception) -> None:
+        for name in list(self._waiting):
+            if done := self.forget(name):
+                done.set_exception(error)
+
+    async def _listen(self, topic: Topic) -> None:
+        consumer = new_consumer(self._service)
+        self._stack.push_async_callback(close_client, consumer.stop)
+        await consumer.start()
+        unpack_in_bulk(consumer)
+        consumer.assign(partitions := [TopicPartition(topic.name, number) for number in range(topic.partitions)])
+        consumer.pause(*partitions)
+        for partition, end in (await consumer.end_offsets(partitions)).items():
+            consumer.seek(partition, end)
+        consumer.resume(*partitions)
+        self._stack.callback(asyncio.create_task(self._collect(consumer, topic)).cancel)
+        self._listening.add(topic)
+
+    async def _collect(self, consumer: Any, topic: Topic) -> None:
+        own = self._prefix.encode()
+        try:
+            while True:
+                for records in (await consumer.getmany(timeout_ms=1000)).values():
+                    for record in records:
+                        # The topic may hold every caller's results.
+                        if record.value and own in record.value:
+                            self._deliver(record.value)
+                await asyncio.sleep(0)
+        except Exception as error:
+            self._listening.discard(topic)
+            self._fail_all(HeadraceError(f"can't read {topic.name}: {error!r}"))
+
+    def _deliver(self, value: bytes) -> None:
+        """The first answer wins. A hedge, a retry or a worker's restart may bring more."""
+        try:
+            result: Result = decode_result(value)
+        except (msgspec.DecodeError, ValueError, TypeError, KeyError):
+            return
+        if result.error and result.error.code == "expired" and result.id in self.retried:
+            return
+        if done := self.forget(result.id):
+            if result.error:
+                done.set_exception(error := RequestError(result.error))
+                error.id, error.variant = result.id, result.variant
+            else:
+                done.set_result(result)

@@ -1,0 +1,42 @@
+"""What the commands that call a service share."""
+
+import logging
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar
+
+import uvloop
+from aiokafka.errors import KafkaError
+
+from headrace.producers.input_files import Specs
+from headrace.schemas.errors import HeadraceError, ServiceError, suggest
+from headrace.schemas.service import Service
+
+T = TypeVar("T")
+
+
+def input_specs(service: Service, endpoint: str, variant: str | None = None) -> Specs:
+    variants = {one.name: one for one in service.endpoint(endpoint).variants}
+    if variant is not None and variant not in variants:
+        raise ServiceError(f'no variant "{variant}" answers requests; {suggest(variant, variants)}')
+    first, *others = [
+        service.workflow(one.workflow).inputs for name, one in variants.items() if variant in (None, name)
+    ]
+    if any(other != first for other in others):
+        raise ServiceError(f'the variants of "{endpoint}" take different inputs, so one file can\'t feed them all')
+    return first
+
+
+def read_tags(options: Iterable[str]) -> dict[str, str]:
+    pairs = [option.partition("=") for option in options]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise ServiceError("--tag takes NAME=VALUE")
+    return {name: value for name, _, value in pairs}
+
+
+def run_on_kafka(work: Coroutine[Any, Any, T]) -> T:
+    # aiokafka logs each failure that it then raises.
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    try:
+        return uvloop.run(work)
+    except (KafkaError, TimeoutError) as error:
+        raise HeadraceError(f"Kafka failed: {error!r}") from None

@@ -1,0 +1,86 @@
+"""`headrace load`"""
+
+import asyncio
+import itertools
+import time
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.producers import Client
+from headrace.producers.input_files import read_samples
+from headrace.schemas.errors import HeadraceError, RequestError
+from headrace.schemas.service import Service
+from headrace.worker.commands.calling import input_specs, read_tags, run_on_kafka
+
+_PERCENTILES = (50, 90, 99, 100)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, array[float]] = defaultdict(lambda: array("f"))
+        self.failures: Counter[str] = Counter()
+
+
+def load(
+    file: Path,
+    endpoint: str,
+    source: Path,
+    form: str | None,
+    tags: list[str],
+    rate: float | None,
+    duration: float,
+    in_flight: int,
+) -> None:
+    service = Service.from_file(file, for_client=True)
+    samples, tally = read_samples(source, form, input_specs(service, endpoint)), _Tally()
+    elapsed = run_on_kafka(_load(service, endpoint, samples, read_tags(tags), rate, duration, in_flight, tally))
+    width = max(map(len, ["variant", *tally.seconds]))
+    print(
+        f"{'variant':{width}}{'requests':>11}{'a second':>11}{'p50 ms':>10}{'p90 ms':>10}{'p99 ms':>10}{'max ms':>10}"
+    )
+    for variant, seconds in sorted(tally.seconds.items()):
+        latencies = "".join(f"{one * 1e3:10,.1f}" for one in np.percentile(seconds, _PERCENTILES))
+        print(f"{variant:{width}}{len(seconds):11,}{len(seconds) / elapsed:11,.1f}{latencies}")
+    if tally.failures:
+        raise HeadraceError("requests failed: " + ", ".join(f"{n:,} {code}" for code, n in tally.failures.items()))
+
+
+async def _load(
+    service: Service,
+    endpoint: str,
+    samples: list[dict[str, Any]],
+    tags: Mapping[str, str],
+    rate: float | None,
+    duration: float,
+    in_flight: int,
+    tally: _Tally,
+) -> float:
+    """Each request is timed from when it was due, so a stall counts against all that it delays."""
+    numbers = itertools.count()
+
+    async def keep_calling() -> None:
+        for number in numbers:
+            now = time.perf_counter()
+            due = start + number / rate if rate else now
+            # A service that can't keep up is given as long again, and no longer.
+            if due >= start + duration or now >= start + 2 * duration:
+                return
+            while (early := due - time.perf_counter()) > 0:  # noqa: ASYNC110  (timers round to a millisecond)
+                await asyncio.sleep(early)
+            try:
+                result = await client.call(endpoint, samples[number % len(samples)], tags=tags)
+                tally.seconds[result.variant].append(time.perf_counter() - due)
+            except RequestError as error:
+                tally.failures[error.code] += 1
+
+    async with Client(service) as client:
+        # Connects, and stops here if nothing answers.
+        await client.call(endpoint, samples[0], tags=tags)
+        start = time.perf_counter()
+        await asyncio.gather(*(keep_calling() for _ in range(in_flight)))
+        return max(time.perf_counter() - start, duration)

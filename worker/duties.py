@@ -1,0 +1,58 @@
+"""What one worker process serves, and in which consumer groups."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from headrace.schemas.choice import Variant
+from headrace.schemas.endpoints import Endpoint
+from headrace.schemas.errors import ServiceError, suggest
+from headrace.schemas.service import Service
+
+
+@dataclass(frozen=True, eq=False)
+class Duty:
+    """Some of an endpoint's partitions: one variant's own, or the untagged ones, which several may share."""
+
+    endpoint: Endpoint
+    #: The variants that answer on these partitions.
+    variants: tuple[Variant, ...]
+    #: Set where this worker runs a shadow of one of them instead.
+    shadow: Variant | None = None
+
+    @property
+    def tag(self) -> str:
+        return "+".join(variant.name for variant in self.variants)
+
+    @property
+    def running(self) -> tuple[Variant, ...]:
+        return (self.shadow,) if self.shadow else self.variants
+
+    def group(self, service: Service) -> str:
+        return f"{service.name}.{self.endpoint.name}.{self.shadow.name}" if self.shadow else service.name
+
+    def pool(self, variant: Variant) -> str:
+        """The executor threads that run a variant. No two variants share any."""
+        return f"{self.endpoint.name}.{variant.name}"
+
+
+def select_duties(service: Service, only: Collection[str] = ()) -> list[Duty]:
+    """For the named variants of every endpoint, or for all."""
+    if not service.endpoints:
+        raise service.source.error((), "the service has no endpoints to serve")
+    known = {one.name for endpoint in service.endpoints.values() for one in (*endpoint.variants, *endpoint.shadows)}
+    for name in set(only) - known:
+        raise ServiceError(f'no variant "{name}"; {suggest(name, known)}')
+    wanted, duties = set(only) or known, []
+    for endpoint in service.endpoints.values():
+        tags = {one.name: (one,) if one.partitions else endpoint.untagged for one in endpoint.variants}
+        for variants in dict.fromkeys(tags[name] for name in tags if name in wanted):
+            if left := [one.name for one in variants if one.name not in wanted]:
+                names = " and ".join(one.name for one in variants)
+                raise ServiceError(f"{names} share partitions, so they run together; add --variant {left[0]}")
+            duties.append(Duty(endpoint, variants))
+        duties += [Duty(endpoint, tags[str(one.shadows)], one) for one in endpoint.shadows if one.name in wanted]
+    return duties
+
+
+def pools_of(duties: Collection[Duty]) -> dict[str, str]:
+    return {duty.pool(variant): variant.workflow for duty in duties for variant in duty.running}

@@ -1,0 +1,51 @@
+"""A process's workers: one for the service's consumer group, and one for each shadow's."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+
+import structlog
+from aiokafka.errors import KafkaError
+
+from headrace.pipeline.engines.engine import DeviceFault
+from headrace.pipeline.executor import Executor
+from headrace.schemas.errors import HeadraceError
+from headrace.schemas.service import Service
+from headrace.worker.duties import Duty
+from headrace.worker.health import Health
+from headrace.worker.worker import Worker
+
+log = structlog.get_logger(__name__)
+
+
+async def serve(
+    service: Service, duties: Sequence[Duty], executor: Executor, health: Health, stop: asyncio.Event
+) -> None:
+    groups: defaultdict[str, list[Duty]] = defaultdict(list)
+    for duty in duties:
+        groups[duty.group(service)].append(duty)
+    essential = {service.name} & groups.keys() or set(groups)
+    joining = set(essential)
+
+    def joined(group: str) -> None:
+        joining.discard(group)
+        if not joining and health.state == "starting":
+            health.state = "serving"
+            log.info("ready", service=service.name)
+
+    async def work(group: str) -> None:
+        try:
+            await Worker(service, groups[group], executor, health, lambda: joined(group)).run(stop)
+        except (HeadraceError, KafkaError) as error:
+            if group in essential or isinstance(error, DeviceFault):
+                raise
+            log.error("a shadow stopped; its primary goes on", group=group, error=str(error))
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for group in groups:
+                tasks.create_task(work(group))
+    except ExceptionGroup as errors:
+        error = errors.exceptions[0]
+        health.fault = str(error) if isinstance(error, HeadraceError) else type(error).__name__
+        raise error from error.__cause__
