@@ -20,6 +20,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	@sh tests/support/install-tools.sh
 	$(BIN)/python -m benchmarks.backlog
+	$(BIN)/python -m benchmarks.client
 
 # Runs in the Python that you name, which already has its GPU libraries: see docs/gpu.md.
 gpu-check:

@@ -143,8 +143,8 @@ def compare(title, contenders, rounds):
     for _ in range(rounds):
         for name, measure in contenders.items():
             rates[name].append(measure())
-    ours = statistics.median(rates["Headrace"])
-    print(f"\n{title}\n\n| Contender | Requests a second | Range | Headrace is |\n|---|---|---|---|")
+    ours = statistics.median(next(iter(rates.values())))
+    print(f"\n{title}\n\n| Contender | Requests a second | Range | The first is |\n|---|---|---|---|")
     for name, runs in rates.items():
         median = statistics.median(runs)
         print(
