@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from os import PathLike
@@ -13,8 +13,9 @@ from aiokafka.errors import KafkaError
 
 from headrace.producers.cluster import Topic, open_cluster
 from headrace.producers.exchange import Exchange, abandon
-from headrace.producers.router import Router
+from headrace.producers.router import Router, Target
 from headrace.producers.transport import Transport
+from headrace.producers.window import Window
 from headrace.producers.writer import Headers
 from headrace.schemas.errors import Failure, HeadraceError, RequestError, ServiceError
 from headrace.schemas.inputs import read_inputs
@@ -23,6 +24,8 @@ from headrace.schemas.results import Result
 from headrace.schemas.service import Service
 
 log = logging.getLogger(__name__)
+
+_NO_TAGS: Mapping[str, str] = {}
 
 Inputs: TypeAlias = Mapping[str, Any]
 
@@ -89,7 +92,8 @@ class Client(FromService):
 
     async def call(self, endpoint: str, inputs: Inputs, **options: Any) -> Result:
         """Takes the options of `Item`. Raises the `RequestError` for the code with which the request fails."""
-        return await (await self._start(endpoint, Item(inputs, **options)))
+        item = Item(inputs, **options)
+        return await (await self._start(*self._prepare(endpoint, item), item))
 
     async def send(self, endpoint: str, inputs: Inputs, **options: Any) -> str:
         """Publish a request that has no deadline. Returns its id once the broker has it, and awaits no result."""
@@ -113,31 +117,43 @@ class Client(FromService):
         """
         if in_flight < 1:
             raise ValueError("in_flight must be at least 1")
-        started: asyncio.Queue[asyncio.Future[Result] | None] = asyncio.Queue()
-        room = asyncio.Semaphore(in_flight)
-        feeder = asyncio.create_task(self._feed(endpoint, items, room, started.put_nowait))
+        window = Window(in_flight)
+        feeder = asyncio.create_task(self._feed(endpoint, items, window))
         try:
-            while call := await started.get():
+            while window.calls or await window.filled():
                 try:
-                    yield await call
+                    result: Result | RequestError = await window.calls[0]
                 except RequestError as error:
                     if not return_errors:
                         raise
-                    yield error
-                room.release()
+                    result = error
+                window.advance()
+                yield result
             await feeder
         finally:
             await abandon([feeder])
-            await abandon([call for _ in range(started.qsize()) if (call := started.get_nowait())])
+            await abandon(list(window.calls))
 
-    async def _feed(self, endpoint: str, items: Items, room: asyncio.Semaphore, put: Callable[[Any], None]) -> None:
+    async def _feed(self, endpoint: str, items: Items, window: Window) -> None:
+        # Items with no options all take the same way to a variant, so that is worked out once.
+        usual: dict[Target, Exchange] = {}
+
         async def start(item: Inputs | Item) -> None:
-            await room.acquire()
             try:
-                put(await self._start(endpoint, item if isinstance(item, Item) else Item(item)))
+                if isinstance(item, Item):
+                    call = await self._start(*self._prepare(endpoint, item), item)
+                elif usual and (way := usual.get(self._routers[endpoint].target(None, _NO_TAGS, None))):
+                    name = way.transport.new_id()
+                    call = way.start(Request(way.target.encoder.row(item), name, reply_to=self._reply_to))
+                else:
+                    way, request = self._prepare(endpoint, Item(item))
+                    call = await self._start(way, request, Item(item))
+                    usual[way.target] = way
             except RequestError as error:
-                put(failed := asyncio.get_running_loop().create_future())
-                failed.set_exception(error)
+                call = asyncio.get_running_loop().create_future()
+                call.set_exception(error)
+            if window.add(call):
+                await window.room()
 
         try:
             if isinstance(items, AsyncIterable):
@@ -147,10 +163,9 @@ class Client(FromService):
                 for item in items:
                     await start(item)
         finally:
-            put(None)
+            window.close()
 
-    async def _start(self, endpoint: str, item: Item) -> asyncio.Future[Result]:
-        exchange, request = self._prepare(endpoint, item)
+    async def _start(self, exchange: Exchange, request: Request, item: Item) -> asyncio.Future[Result]:
         target, size = exchange.target, exchange.target.variant.client.slice_rows
         results = self._topics[self._reply_to or target.endpoint.topics.results]
         if not exchange.transport.is_open(target, results):

@@ -28,10 +28,8 @@ class Exchange:
 
     def start(self, request: Request) -> asyncio.Future[Result]:
         """With the default settings a call is one future, and needs no task."""
-        settings, place = self.target.variant.client, self.target.place(self.key)
-        if settings.retries or settings.hedge_ms or settings.max_in_flight:
-            return asyncio.create_task(self._persist(request, place))
-        return self.send(request, place)
+        place = self.target.place(self.key)
+        return self.send(request, place) if self.target.is_plain else asyncio.create_task(self._persist(request, place))
 
     def send(self, request: Request, place: int, wants_result: bool = True) -> asyncio.Future[Any]:
         name = str(request.id)

@@ -27,6 +27,12 @@ class Target:
     #: Set where the variant caps its requests in flight.
     room: asyncio.Semaphore | None
 
+    def __post_init__(self) -> None:
+        #: Variants with the same channel share a producer.
+        self.channel = (self.topic.name, self.variant.client.compression)
+        client = self.variant.client
+        self.is_plain = not (client.retries or client.hedge_ms or client.max_in_flight)
+
     def place(self, key: bytes | None) -> int:
         """An index into `partitions`. Keys hash as in Kafka's Java client."""
         hashed = random.getrandbits(31) if key is None else murmur2(key) & 0x7FFFFFFF
@@ -64,6 +70,8 @@ class Router:
             if variant not in targets:
                 raise ServiceError(f'no variant "{variant}" answers requests; {suggest(variant, targets)}')
             return targets[variant]
+        if len(self._targets) == 1 and not self._choice.tags:
+            return self._targets[0]
         index = self._choice.choose(random.getrandbits(32) if key is None else seed_of(key), tags)
         if index is None:
             names = ", ".join(sorted(self._choice.tags))

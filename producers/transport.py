@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -30,35 +31,32 @@ class Transport:
         self._service = service
         self._loop = asyncio.get_running_loop()
         self._prefix = uuid.uuid4().hex[:16]
-        self._numbers = itertools.count()
+        self.new_id: Callable[[], str] = map(f"{self._prefix}-{{}}".format, itertools.count()).__next__
         self._stack = AsyncExitStack()
         self._opening = asyncio.Lock()
-        self._writers: dict[tuple[Topic, str | None], Writer] = {}
-        self._outboxes: dict[tuple[Writer, int], Outbox] = {}
-        self._listening: set[Topic] = set()
+        self._writers: dict[tuple[str, str | None], Writer] = {}
+        self._outboxes: dict[tuple[str, str | None, int], Outbox] = {}
+        self._listening: set[str] = set()
         self._waiting: dict[str, tuple[asyncio.Future[Any], int]] = {}
         self._expiring: dict[int, dict[str, Target]] = {}
         #: Requests sent again, whose earlier copies are bound to be answered `expired`.
         self.retried: set[str] = set()
 
-    def new_id(self) -> str:
-        return f"{self._prefix}-{next(self._numbers)}"
-
     def is_open(self, target: Target, results: Topic | None) -> bool:
-        writing = (target.topic, target.variant.client.compression) in self._writers
-        return writing and (results is None or results in self._listening)
+        writing = target.channel in self._writers
+        return writing and (results is None or results.name in self._listening)
 
     async def open(self, target: Target, results: Topic | None) -> None:
         """Stands at the end of the results topic before anything is sent, so that no result can be missed."""
         settings = target.variant.client
         try:
             async with asyncio.timeout(settings.connect_timeout_ms / 1000), self._opening:
-                if (key := (target.topic, settings.compression)) not in self._writers:
+                if target.channel not in self._writers:
                     producer = new_producer(self._service, [target.topic], settings.compression)
                     self._stack.push_async_callback(close_client, producer.stop)
                     await producer.start()
-                    self._writers[key] = Writer(producer)
-                if results and results not in self._listening:
+                    self._writers[target.channel] = Writer(producer)
+                if results and results.name not in self._listening:
                     await self._listen(results)
         except TimeoutError:
             raise HeadraceError(f"could not connect to Kafka within {settings.connect_timeout_ms} ms") from None
@@ -91,14 +89,14 @@ class Transport:
         done: asyncio.Future[Any],
     ) -> None:
         """A request with no deadline awaits no result, so `done` completes when the broker has it."""
-        writer, partition = self._writers[target.topic, target.variant.client.compression], target.partitions[place]
-        if (writer, partition) not in self._outboxes:
-            self._outboxes[writer, partition] = Outbox(writer, target.topic, partition)
+        address = (*target.channel, target.partitions[place])
+        if (outbox := self._outboxes.get(address)) is None:
+            outbox = self._outboxes[address] = Outbox(self._writers[target.channel], target.topic, address[2])
         try:
             value = _encode(request)
         except UnicodeError:
             raise RequestError(Failure("bad_request", "text holds a lone surrogate, which UTF-8 lacks")) from None
-        self._outboxes[writer, partition].put(key, value, headers, done, request.deadline is None)
+        outbox.put(key, value, headers, done, request.deadline is None)
 
     async def close(self) -> None:
         for outbox in self._outboxes.values():
@@ -129,7 +127,7 @@ class Transport:
             consumer.seek(partition, end)
         consumer.resume(*partitions)
         self._stack.callback(asyncio.create_task(self._collect(consumer, topic)).cancel)
-        self._listening.add(topic)
+        self._listening.add(topic.name)
 
     async def _collect(self, consumer: Any, topic: Topic) -> None:
         own = self._prefix.encode()
@@ -142,7 +140,7 @@ class Transport:
                             self._deliver(record.value)
                 await asyncio.sleep(0)
         except Exception as error:
-            self._listening.discard(topic)
+            self._listening.discard(topic.name)
             self._fail_all(HeadraceError(f"can't read {topic.name}: {error!r}"))
 
     def _deliver(self, value: bytes) -> None:

@@ -103,7 +103,7 @@ def json_numbers(array: Array) -> Any:
 def wire_dtype(name: str) -> np.dtype[Any]:
     if name not in NUMERIC_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(NUMERIC_DTYPES)}")
-    return np.dtype(name).newbyteorder("<")
+    return np.dtype(np.dtype(name).newbyteorder("<").str)
 
 
 def from_bytes(data: bytes, dtype: str) -> Array:
