@@ -11,7 +11,7 @@ from headrace.producers.cluster import Topic
 from headrace.schemas.choice import Choice, Variant, seed_of
 from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import Failure, RequestError, ServiceError, suggest
-from headrace.schemas.requests import RequestEncoder
+from headrace.schemas.input_encoder import InputEncoder
 from headrace.schemas.service import Service
 
 
@@ -23,7 +23,7 @@ class Target:
     variant: Variant
     topic: Topic
     partitions: list[int]
-    encoder: RequestEncoder
+    encoder: InputEncoder
     #: Set where the variant caps its requests in flight.
     room: asyncio.Semaphore | None
 
@@ -61,7 +61,7 @@ class Router:
                 message = f'variant "{variant.name}" {need}: {topic.name} has {len(partitions)} untagged'
                 raise service.source.error(("endpoints", endpoint.name, "variants", variant.name), message)
             room = rooms.get((variant.name, limit)) or (asyncio.Semaphore(limit) if limit else None)
-            encoder = RequestEncoder(service.workflow(variant.workflow))
+            encoder = InputEncoder(service.workflow(variant.workflow))
             self._targets.append(Target(endpoint, variant, topic, partitions, encoder, room))
 
     def target(self, key: bytes | None, tags: Mapping[str, str], variant: str | None) -> Target:

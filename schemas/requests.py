@@ -1,7 +1,7 @@
 """Request messages, decoded many at a time into columns."""
 
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import attrgetter
@@ -10,11 +10,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from headrace.schemas.columns import Column, Columns, Indices, concatenate, take
+from headrace.schemas.columns import Column, Indices, concatenate, take
 from headrace.schemas.errors import Failure, suggest
-from headrace.schemas.inputs import bulk_reader, read_input, read_inputs
+from headrace.schemas.inputs import bulk_reader, read_input
 from headrace.schemas.service_file import WorkflowSpec
-from headrace.schemas.tensors import to_tensor, wire_dtype
 
 MAX_ROWS = 100_000
 MAX_ID_CHARACTERS = 1024
@@ -49,43 +48,6 @@ class _Addressed(msgspec.Struct):
 
 class Oversized(Exception):
     """These requests are each within the limits, but have too many rows to decode together."""
-
-
-class RequestEncoder:
-    """A caller's inputs, checked and in their fastest form. Raises `RequestError`."""
-
-    def __init__(self, workflow: WorkflowSpec) -> None:
-        self.specs = workflow.inputs
-        self._plain = [
-            (
-                name,
-                {"str": str, "bytes": bytes}.get(spec.dtype),
-                spec.type.numeric and wire_dtype(spec.dtype),
-                spec.shape,
-            )
-            for name, spec in workflow.inputs.items()
-        ]
-
-    def row(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Values that already have their declared type need no closer look."""
-        ready = {}
-        for name, text, dtype, shape in self._plain if type(inputs) is dict and len(inputs) == len(self._plain) else ():
-            value = inputs.get(name)
-            if type(value) is text:
-                ready[name] = value
-            elif type(value) is np.ndarray and not text and value.dtype == dtype and value.shape == shape:
-                ready[name] = value.tobytes()
-        return ready if len(ready) == len(self._plain) else self.columns(read_inputs(inputs, self.specs, None), False)
-
-    def columns(self, columns: Columns, has_rows: bool) -> dict[str, Any]:
-        inputs = {}
-        for name, column in columns.items():
-            value = column if has_rows and not self.specs[name].shared else column[0]
-            if self.specs[name].type.numeric:
-                tensor = to_tensor(value, json=False)
-                value = tensor.data if tensor.offsets is None else tensor
-            inputs[name] = value
-        return inputs
 
 
 @dataclass
