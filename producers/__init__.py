@@ -1,6 +1,7 @@
 """The callers' side: send requests and await their results. Loads no model library."""
 
-from headrace.producers.client import Client, Item
+from headrace.producers.client import Client
+from headrace.producers.item import Item
 from headrace.producers.sync_client import SyncClient
 from headrace.schemas.columns import Ragged
 from headrace.schemas.errors import (

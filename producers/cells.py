@@ -36,5 +36,8 @@ class Cells:
             plain = re.sub("[.,]", "", text)
             raise ValueError(f'{name}: "{text}" is ambiguous; write {plain} or {text.replace(",", ".")}0')
         if not _FLOAT.fullmatch(text):
-            raise ValueError(f'{name}: expected a number with no units or thousands separators, got "{text[:40]}"')
-        return int(text) if text.lstrip("+-").isdecimal() else float(text.replace(",", "."))
+            raise ValueError(f'{name}: expected a number such as -1.5, with no units or grouping, got "{text[:40]}"')
+        self._points_may_group |= "," in text
+        # Through a float, a large integer would be rounded.
+        integer = re.fullmatch(r"([-+]?\d+)([.,]0*)?", text)
+        return int(integer[1]) if integer else float(text.replace(",", "."))

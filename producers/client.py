@@ -2,22 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from functools import partial
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
-
-from aiokafka.errors import KafkaError
+from typing import Any, Self
 
 from headrace.producers.cluster import Topic, open_cluster
 from headrace.producers.exchange import Exchange, abandon
+from headrace.producers.item import Inputs, Item, Items
 from headrace.producers.router import Router, Target
 from headrace.producers.transport import Transport
 from headrace.producers.window import Window
 from headrace.producers.writer import Headers
-from headrace.schemas.errors import Failure, HeadraceError, RequestError, ServiceError
+from headrace.schemas.columns import copy
+from headrace.schemas.errors import HeadraceError, RequestError, ServiceError
 from headrace.schemas.inputs import read_inputs
 from headrace.schemas.requests import Request
 from headrace.schemas.results import Result
@@ -26,25 +25,6 @@ from headrace.schemas.service import Service
 log = logging.getLogger(__name__)
 
 _NO_TAGS: Mapping[str, str] = {}
-
-Inputs: TypeAlias = Mapping[str, Any]
-
-
-class Item(NamedTuple):
-    """One request. `call` and `send` take the same options by keyword."""
-
-    inputs: Inputs
-    key: str | bytes | None = None
-    #: For variants to `match`. They travel as Kafka headers.
-    tags: Mapping[str, str] | None = None
-    rows: int | None = None
-    variant: str | None = None
-    outputs: Sequence[str] | None = None
-    trace: bool = False
-    timeout_ms: int | None = None
-
-
-Items: TypeAlias = Iterable[Inputs | Item] | AsyncIterable[Inputs | Item]
 
 
 class FromService:
@@ -142,11 +122,11 @@ class Client(FromService):
             try:
                 if isinstance(item, Item):
                     call = await self._start(*self._prepare(endpoint, item), item)
-                elif usual and (way := usual.get(self._routers[endpoint].target(None, _NO_TAGS, None))):
+                elif way := usual.get(target := self._router(endpoint).target(None, _NO_TAGS, None)):
                     name = way.transport.new_id()
                     call = way.start(Request(way.target.encoder.row(item), name, reply_to=self._reply_to))
                 else:
-                    way, request = self._prepare(endpoint, Item(item))
+                    way, request = self._prepare(endpoint, Item(item), target)
                     call = await self._start(way, request, Item(item))
                     usual[way.target] = way
             except RequestError as error:
@@ -171,38 +151,31 @@ class Client(FromService):
         if not exchange.transport.is_open(target, results):
             await exchange.transport.open(target, results)
         if size and item.rows and item.rows > size:
-            columns = read_inputs(item.inputs, target.encoder.specs, item.rows)
+            # The slices are encoded later, when the caller may have refilled its arrays.
+            given = read_inputs(item.inputs, target.encoder.specs, item.rows)
+            columns = {name: copy(column) for name, column in given.items()}
             return asyncio.create_task(exchange.in_slices(request, columns, size))
         request.inputs = _inputs(exchange, item)
         return exchange.start(request)
 
-    def _prepare(self, endpoint: str, item: Item) -> tuple[Exchange, Request]:
+    def _router(self, endpoint: str) -> Router:
         if self._transport is None:
             raise HeadraceError("the client is not open; use it inside a `with`")
         if endpoint not in self._routers:
             self._service.endpoint(endpoint)
-        _, key, tags, rows, variant, outputs, trace, timeout_ms = item
-        key = key.encode() if isinstance(key, str) else key
-        if not (key is None or isinstance(key, bytes)) or not (
-            rows is None or (isinstance(rows, Integral) and rows > 0)
-        ):
-            raise RequestError(Failure("bad_request", "key must be text or bytes, and rows a positive int"))
-        tags = {name: str(value) for name, value in tags.items()} if tags else {}
-        target = self._routers[endpoint].target(key, tags, variant)
+        return self._routers[endpoint]
+
+    def _prepare(self, endpoint: str, item: Item, target: Target | None = None) -> tuple[Exchange, Request]:
+        router = self._router(endpoint)
+        assert self._transport
+        options: Any = item.checked()
+        _, key, tags, rows, variant, outputs, trace, timeout_ms = options
+        target = target or router.target(key, tags or _NO_TAGS, variant)
         if self._reply_to and self._reply_to not in target.endpoint.reply_topics:
             raise ServiceError(f'"{self._reply_to}" is not among the reply_topics of endpoint "{endpoint}"')
         headers: Headers = [(name, value.encode()) for name, value in tags.items()] if tags else []
-        wanted = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
         request = Request(
-            None,
-            self._transport.new_id(),
-            rows and int(rows),
-            wanted,
-            None,
-            trace or None,
-            variant,
-            None,
-            self._reply_to,
+            None, self._transport.new_id(), rows, outputs, None, trace or None, variant, None, self._reply_to
         )
         return Exchange(self._transport, target, key, headers, timeout_ms or target.variant.timeout_ms), request
 
@@ -210,10 +183,14 @@ class Client(FromService):
         endpoints = service.endpoints.values()
         if not endpoints:
             raise service.source.error((), "the service has no endpoints to call")
+        if self._reply_to and not any(self._reply_to in one.reply_topics for one in endpoints):
+            raise ServiceError(f'"{self._reply_to}" is not among the reply_topics of any endpoint')
         names = [name for one in endpoints for name in (one.topics.requests, self._reply_to or one.topics.results)]
         timeout_ms = max(variant.client.connect_timeout_ms for one in endpoints for variant in one.variants)
         async with open_cluster(service, timeout_ms) as cluster:
             topics: dict[str, Topic] = await cluster.require(names)
+        if self._transport:
+            await self._transport.refresh()
         self._routers = {
             one.name: Router(service, one, topics[one.topics.requests], self._routers.get(one.name))
             for one in endpoints
@@ -231,7 +208,7 @@ class Client(FromService):
                 if service.file != self._service.file:
                     await self._adopt(service)
                 problem = None
-            except (HeadraceError, KafkaError) as error:
+            except Exception as error:
                 if problem != (problem := str(error)):
                     log.warning("keeping the service as it was, because its changed file can't be used: %s", error)
 

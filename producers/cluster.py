@@ -39,6 +39,8 @@ def new_consumer(service: Service, **options: Any) -> Any:
         # An idle fetch holds up, for this long, any partition that becomes fetchable meanwhile.
         fetch_max_wait_ms=100,
         fetch_max_bytes=16 << 20,
+        # How soon it learns of partitions that were added.
+        metadata_max_age_ms=5000,
     )
 
 

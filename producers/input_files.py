@@ -1,8 +1,7 @@
 """Requests' inputs from JSON Lines, CSV, plain text or a folder, read as they are needed."""
 
 import csv
-import io
-import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
@@ -35,14 +34,16 @@ def read_entries(source: Path, form: str | None, specs: Specs) -> Iterator[Entry
     name = "<stdin>" if piped else str(source)
     try:
         # Bytes that are not UTF-8 survive as surrogates, so that only their own line fails.
-        with io.TextIOWrapper(
-            sys.stdin.buffer if piped else source.open("rb"), "utf-8-sig", "surrogateescape", ""
-        ) as lines:
+        options: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape", "newline": ""}
+        # Not sys.stdin: Python aborts at exit if another thread is still reading that.
+        with open(0 if piped else source, closefd=not piped, **options) as lines:
             if form is None:
                 raise ServiceError(f"{name}: can't tell its format from its name; add --format jsonl, csv or text")
             first = lines.readline()
             if "\0" in first:
                 raise ServiceError(f"{name} is not UTF-8 text; save it as UTF-8")
+            if form == "jsonl" and first.lstrip().startswith("["):
+                raise ServiceError(f"{name} is a JSON array, not JSON Lines; jq -c '.[]' converts it")
             yield from {"jsonl": _json_lines, "csv": _csv, "text": _text}[form](name, chain([first], lines), specs)
     except OSError as error:
         raise ServiceError(f"can't read {name}: {error.strerror}") from None
@@ -79,6 +80,8 @@ def _each_line(name: str, lines: Iterable[str], read: Callable[[bytes], dict[str
 
 def _json_lines(name: str, lines: Iterable[str], specs: Specs) -> Iterator[Entry]:
     def read(line: bytes) -> dict[str, Any]:
+        if not line.lstrip().startswith(b"{"):
+            raise ValueError("expected one JSON object a line; for other input, add --format text or csv")
         columns = read_inputs(msgspec.json.decode(line), specs, None, json=True)
         return {key: column[0] for key, column in columns.items()}
 
@@ -106,9 +109,9 @@ def _as_only_input(source: str, specs: Specs) -> Callable[[bytes], dict[str, Any
 def _csv(name: str, lines: Iterable[str], specs: Specs) -> Iterator[Entry]:
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     lines = iter(lines)
-    skipped, delimiter, header = _find_header(name, lines, specs)
-    places = {key: header.index(_plain(key)) for key in specs}
-    cells, rows = Cells(delimiter), csv.reader(lines, delimiter=delimiter, strict=True)
+    number, dialect, header = _find_header(name, lines, specs)
+    places, delimiter = {key: header.index(_plain(key)) for key in specs}, dialect["delimiter"]
+    cells = Cells(delimiter)
 
     def read(row: list[str]) -> dict[str, Any]:
         "".join(row).encode()
@@ -119,30 +122,55 @@ def _csv(name: str, lines: Iterable[str], specs: Specs) -> Iterator[Entry]:
         )
         return {key: column[0] for key, column in columns.items()}
 
+    for offset, row in _rows(lines, dialect):
+        if isinstance(row, csv.Error):
+            yield f"{name}:{number + offset}", ValueError(f"not valid CSV, as from a stray quote: {row}")
+        elif any(cell.strip() for cell in row) or (row == [""] and len(header) == 1):
+            yield _entry(f"{name}:{number + offset}", read, row)
+
+
+def _rows(lines: Iterator[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """With each row's first line. A quote that never closes fails its own line, and gives back those after it."""
+    again: deque[str] = deque()
+    taken: list[str] = []
+
+    def supply() -> Iterator[str]:
+        while (line := again.popleft() if again else next(lines, None)) is not None:
+            taken.append(line)
+            yield line
+
+    number = 1
     while True:
-        place = f"{name}:{skipped + rows.line_num + 1}"
         try:
-            row = next(rows, None)
-        except csv.Error as error:
-            yield place, ValueError(f"not valid CSV: {error}")
-            continue
-        if row is None:
+            for row in csv.reader(supply(), strict=True, **dialect):
+                # Many TSV files quote nothing, and there a quote at the start of two cells would join the rows between.
+                if len(taken) > 1 and dialect["delimiter"] == "\t" and any("\t" in cell for cell in row):
+                    raise csv.Error("a quoted cell runs across rows")
+                yield number, row
+                number += len(taken)
+                taken.clear()
             return
-        if any(cell.strip() for cell in row):
-            yield _entry(place, read, row)
+        except csv.Error as error:
+            yield number, error
+            number += 1
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
 
 
-def _find_header(name: str, lines: Iterator[str], specs: Specs) -> tuple[int, str, list[str]]:
+def _find_header(name: str, lines: Iterator[str], specs: Specs) -> tuple[int, dict[str, Any], list[str]]:
     """The first line that names every input. Titles and empty rows may stand above it."""
-    wanted = list(map(_plain, specs))
+    wanted = missing = list(map(_plain, specs))
     for number, line in enumerate(islice(lines, _HEADER_WITHIN_LINES), 1):
         for delimiter in ",;\t|":
             header = list(map(_plain, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-            if set(wanted) <= set(header):
+            missing = min(missing, [key for key in wanted if key not in header], key=len)
+            if not missing:
                 for key in (key for key in wanted if header.count(key) > 1):
                     raise ServiceError(f'{name}:{number}: two columns are named "{key}"')
-                return number, delimiter, header
-    raise ServiceError(f"{name}: no header in its first {_HEADER_WITHIN_LINES} lines names {_describe(specs)}")
+                return number, {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}, header
+    raise ServiceError(
+        f"{name}: no header in its first {_HEADER_WITHIN_LINES} lines has a column for {', '.join(missing)}"
+    )
 
 
 def _plain(heading: str) -> str:

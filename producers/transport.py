@@ -33,6 +33,8 @@ class Transport:
         self._prefix = uuid.uuid4().hex[:16]
         self.new_id: Callable[[], str] = map(f"{self._prefix}-{{}}".format, itertools.count()).__next__
         self._stack = AsyncExitStack()
+        self._closed = False
+        self._producers: list[Any] = []
         self._opening = asyncio.Lock()
         self._writers: dict[tuple[str, str | None], Writer] = {}
         self._outboxes: dict[tuple[str, str | None, int], Outbox] = {}
@@ -48,6 +50,7 @@ class Transport:
 
     async def open(self, target: Target, results: Topic | None) -> None:
         """Stands at the end of the results topic before anything is sent, so that no result can be missed."""
+        self._require_open()
         settings = target.variant.client
         try:
             async with asyncio.timeout(settings.connect_timeout_ms / 1000), self._opening:
@@ -55,6 +58,7 @@ class Transport:
                     producer = new_producer(self._service, [target.topic], settings.compression)
                     self._stack.push_async_callback(close_client, producer.stop)
                     await producer.start()
+                    self._producers.append(producer)
                     self._writers[target.channel] = Writer(producer)
                 if results and results.name not in self._listening:
                     await self._listen(results)
@@ -63,6 +67,7 @@ class Transport:
 
     def expect(self, target: Target, name: str, timeout_ms: int) -> tuple[asyncio.Future[Any], int]:
         """A future for the result with this id, and the deadline at which it fails."""
+        self._require_open()
         deadline = int(time.time() * 1000) + timeout_ms
         tick, done = deadline // _TICK_MS + 1, self._loop.create_future()
         if tick not in self._expiring:
@@ -98,7 +103,17 @@ class Transport:
             raise RequestError(Failure("bad_request", "text holds a lone surrogate, which UTF-8 lacks")) from None
         outbox.put(key, value, headers, done, request.deadline is None)
 
+    async def refresh(self) -> None:
+        """Learn of partitions that were added."""
+        for producer in self._producers:
+            await producer.client.force_metadata_update()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise HeadraceError("the client was closed")
+
     async def close(self) -> None:
+        self._closed = True
         for outbox in self._outboxes.values():
             outbox.close()
         self._fail_all(HeadraceError("the client was closed"))
@@ -139,6 +154,7 @@ class Transport:
                         if record.value and own in record.value:
                             self._deliver(record.value)
                 await asyncio.sleep(0)
+                await _follow_growth(consumer, topic.name)
         except Exception as error:
             self._listening.discard(topic.name)
             self._fail_all(HeadraceError(f"can't read {topic.name}: {error!r}"))
@@ -157,3 +173,13 @@ class Transport:
                 error.id, error.variant = result.id, result.variant
             else:
                 done.set_result(result)
+
+
+async def _follow_growth(consumer: Any, topic: str) -> None:
+    """A partition that is added is read from its start, where results may be waiting already."""
+    known = consumer.assignment()
+    if len(numbers := consumer.partitions_for_topic(topic) or ()) > len(known):
+        positions = {partition: await consumer.position(partition) for partition in known}
+        consumer.assign([TopicPartition(topic, number) for number in numbers])
+        for partition, position in positions.items():
+            consumer.seek(partition, position)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, groupby
+from itertools import combinations, groupby, pairwise
 from typing import Any, NamedTuple
 
 from headrace.schemas.choice import Variant
@@ -91,6 +91,13 @@ def read_endpoint(name: str, file: ServiceFile, source: Source) -> Endpoint:
             raise refuse(second, "weight", f"{pair} compete for requests, so give both a weight or neither")
         if first.match == second.match and None in weights and not (first.partitions or second.partitions):
             raise refuse(second, "", f"{pair} have nothing to choose by; give them partitions, weights or a match")
+    # Raw bytes that were meant for one variant's inputs would be misread, not refused, as another's.
+    untagged = [variant for variant in primaries if not variant.partitions]
+    shadowed = [(first, second) for first in primaries for second in variants if second.shadows == first.name]
+    for first, second in (*pairwise(untagged), *shadowed):
+        if file.workflows[first.workflow].inputs != file.workflows[second.workflow].inputs:
+            pair = f'variants "{first.name}" and "{second.name}"'
+            raise refuse(second, "workflow", f"{pair} read the same requests, so their workflows need the same inputs")
     _check_weights(primaries, (*where, "variants"), source)
     topics = (getattr(spec.topics, role) or f"{file.name}.{name}.{role.replace('_', '-')}" for role in Topics._fields)
     shadows = tuple(variant for variant in variants if variant.shadows)

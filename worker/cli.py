@@ -35,6 +35,7 @@ Source = Annotated[
 FormOption = Annotated[
     Form | None, typer.Option("--format", help="Default: from the file's ending, or jsonl for standard input.")
 ]
+Insisted = Annotated[str | None, typer.Option(metavar="NAME", help="Insist on this variant.")]
 Tags = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A tag for variants to match.")]
 InFlight = Annotated[int, typer.Option(min=1, help="The most requests unanswered at once.")]
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The service file.")]
@@ -124,7 +125,7 @@ def send(
     endpoint: EndpointName,
     source: Source,
     form: FormOption = None,
-    variant: Annotated[str | None, typer.Option(metavar="NAME", help="Insist on this variant.")] = None,
+    variant: Insisted = None,
     tag: Tags = None,
     in_flight: InFlight = 256,
 ) -> None:
@@ -142,13 +143,14 @@ def load(
     rate: Annotated[float | None, typer.Option(min=0.001, help="Requests a second. Default: flat out.")] = None,
     duration: Annotated[float, typer.Option(min=0.001, help="Seconds to send for.")] = 10,
     form: FormOption = None,
+    variant: Insisted = None,
     tag: Tags = None,
     in_flight: InFlight = 1024,
 ) -> None:
     """Send INPUT over and over, and print the rate and latency of each variant."""
     from headrace.worker.commands.load import load
 
-    load(file, endpoint, source, form, tag or [], rate, duration, in_flight)
+    load(file, endpoint, source, form, variant, tag or [], rate, duration, in_flight)
 
 
 @app.command()

@@ -22,8 +22,9 @@ def worker_name() -> str:
     return f"{socket.gethostname()}-{os.getpid()}"
 
 
-async def evict_dead_members(admin: Any, group: str) -> None:
-    """Those that ran on this host as a process that is gone. Call it before this process joins."""
+async def evict_dead_members(admin: Any, group: str) -> int:
+    """Those that ran on this host as a process that is gone. Call it before joining. Returns how many are left."""
+    left = 0
     with suppress(KafkaError):
         coordinator = await admin.find_coordinator(group)
         (response,) = await admin.describe_consumer_groups([group], coordinator)
@@ -32,6 +33,9 @@ async def evict_dead_members(admin: Any, group: str) -> None:
                 log.info("removing a dead worker from the group", worker=client)
                 # The admin client has no public call for this.
                 await admin._send_request(LeaveGroupRequest(group, member), coordinator)
+            else:
+                left += 1
+    return left
 
 
 def _is_gone(process: int) -> bool:

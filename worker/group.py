@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import structlog
@@ -39,6 +39,8 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         self.name = routes[0].duty.group(service)
         self._offers = {route: Offer.of(route.duty) for route in routes}
         self._health = health
+        #: A shadow that nobody was running starts from the present.
+        self.skips_backlog = False
         self.consumer = new_consumer(
             service,
             group_id=self.name,
@@ -115,9 +117,12 @@ class Group(ConsumerRebalanceListener):  # type: ignore[misc]
         await self.commit()
         self.offsets = Offsets()
 
-    def on_partitions_assigned(self, assigned: Iterable[Any]) -> None:
+    async def on_partitions_assigned(self, assigned: Collection[Any]) -> None:
         offers = self._offers.items()
         self._served = {one: route for one in sorted(assigned) for route, offer in offers if offer.covers(one)}
+        if self.skips_backlog and assigned:
+            await self.consumer.seek_to_end(*assigned)
+        self.skips_backlog = False
         log.info("assigned", group=self.name, partitions=[f"{one.topic}:{one.partition}" for one in self._served])
         self._joined()
 

@@ -36,10 +36,10 @@ async def serve(
     async def work(group: str) -> None:
         try:
             await Worker(service, groups[group], executor, health, lambda: joined(group)).run(stop)
-        except (HeadraceError, KafkaError) as error:
+        except Exception as error:
             if group in essential or isinstance(error, DeviceFault):
                 raise
-            log.error("a shadow stopped; its primary goes on", group=group, error=str(error))
+            log.error("a shadow stopped; its primary goes on", group=group, error=_describe(error))
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -47,5 +47,10 @@ async def serve(
                 tasks.create_task(work(group))
     except ExceptionGroup as errors:
         error = errors.exceptions[0]
-        health.fault = str(error) if isinstance(error, HeadraceError) else type(error).__name__
+        health.fault = _describe(error)
         raise error from error.__cause__
+
+
+def _describe(error: BaseException) -> str:
+    """Any other exception's message might quote a request."""
+    return str(error) if isinstance(error, HeadraceError | KafkaError) else type(error).__name__

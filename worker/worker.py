@@ -171,8 +171,8 @@ class Worker:
         written = [name for route in self._routes for name in route.written_topics]
         async with open_cluster(self._service) as cluster:
             topics = await cluster.require([*(route.endpoint.topics.requests for route in self._routes), *written])
-            if not cluster.embedded:
-                await evict_dead_members(cluster.admin, self._group.name)
+            alone = cluster.embedded or not await evict_dead_members(cluster.admin, self._group.name)
+        self._group.skips_backlog = bool(alone and self._routes[0].shadow)
         producer = new_producer(self._service, map(topics.__getitem__, written))
         self._publisher = Publisher(Writer(producer), topics)
         for client in (producer, self._group):

@@ -132,3 +132,10 @@ def test_the_json_schema_takes_real_files_and_refuses_a_misspelling():
     jsonschema.validate(yaml.safe_load(BASE + "    variants: {a: {partitions: 0-2}, b: {partitions: [3]}}"), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(BASE.replace("reads", "read")), schema)
+
+
+@pytest.mark.parametrize("second", ["weight: 1", "shadows: a"])
+def test_variants_that_read_the_same_bytes_need_the_same_inputs(load, second):
+    other = "  wide: {inputs: {x: float64}, nodes: {n: {op: o, reads: request}}, outputs: {y: n.y}}\nendpoints:"
+    with pytest.raises(ServiceError, match='"a" and "b" read the same requests'):
+        load(BASE.replace("endpoints:", other) + f"    variants: {{a: {{weight: 1}}, b: {{workflow: wide, {second}}}}}")

@@ -9,6 +9,7 @@ import msgpack
 import numpy as np
 import pytest
 import yaml
+from confluent_kafka.admin import NewPartitions
 
 from headrace.producers import (
     BadRequest,
@@ -54,6 +55,10 @@ def test_a_sync_client_needs_none_of_the_models_plugins_or_their_variables(deplo
         assert next(results).outputs["y"] == 2
         with pytest.raises(OpFailed):
             next(results)
+        results = client.map("main", ({"x": 6 // x} for x in (1, 2, 0)))
+        assert [next(results).outputs["y"] for _ in range(2)] == [12, 6]
+        with pytest.raises(ZeroDivisionError):
+            next(results)
     with SyncClient.from_dict(content) as client:
         name = client.send("main", {"x": 7})
     assert [request.keys() for _, request in sent(service) if request["id"] == name] == [{"id", "inputs"}]
@@ -68,6 +73,8 @@ async def test_what_cannot_be_served_is_refused_before_it_is_sent(deploy):
             ({"X": 1}, {}, BadRequest),
             ([1], {}, BadRequest),
             ({"x": 1}, {"key": 7}, BadRequest),
+            ({"x": 1}, {"tags": {"region": ["eu"]}}, BadRequest),
+            ({"x": 1}, {"timeout_ms": 0}, BadRequest),
             ({"x": np.zeros(200_000, np.int64)}, {"rows": 200_000}, TooLarge),
             ({"x": 1}, {"variant": "nope"}, ServiceError),
         ]:
@@ -82,7 +89,7 @@ async def test_tags_and_an_insisted_variant_pick_partitions(deploy):
     )
     await asyncio.to_thread(service.start)
     async with Client.from_file(service.file) as client:
-        items = [Item({"x": 1}), Item({"x": 1}, tags={"region": "eu"}), Item({"x": 1}, variant="canary")]
+        items = [Item({"x": 1}), Item({"x": 1}, tags={"region": b"eu"}), Item({"x": 1}, variant="canary")]
         assert [one.variant async for one in client.map("main", items)] == ["stable", "canary", "canary"]
     assert [request.get("variant") for at, request in sent(service) if at == 3] == [None, "canary"]
     edit(service.file, endpoints=endpoint(stable={"partitions": 3}, canary={"partitions": "0-2"}))
@@ -161,3 +168,54 @@ async def test_a_broken_edit_of_the_file_leaves_a_client_as_it_was(deploy, caplo
         service.file.write_text("name: [")
         await asyncio.to_thread(wait_until, lambda: "not valid YAML" in caplog.text, "the warning")
         assert (await client.call("main", {"x": 2})).outputs["y"] == 4
+
+
+def test_a_generator_may_refill_the_item_that_it_yields(deploy):
+    service = deploy(endpoints=with_client(slice_rows=2))
+    service.start()
+
+    def refilled():
+        inputs = {"x": np.zeros(4, np.int64)}
+        for x in range(6):
+            inputs["x"][:] = x
+            yield Item(inputs, rows=4)
+
+    async def with_async():
+        async with Client.from_file(service.file) as client:
+            return [one async for one in client.map("main", refilled())]
+
+    with SyncClient.from_file(service.file) as client:
+        for results in (list(client.map("main", refilled())), asyncio.run(with_async())):
+            assert [one.outputs["y"].max() for one in results] == [0, 2, 4, 6, 8, 10]
+
+
+async def test_short_maps_follow_the_weights(deploy):
+    layout = endpoint(stable={"partitions": "0-2", "weight": 90}, canary={"partitions": 3, "weight": 10})
+    service = deploy(endpoints=layout)
+    await asyncio.to_thread(service.start)
+    async with Client.from_file(service.file) as client:
+        variants = [one.variant for _ in range(200) async for one in client.map("main", [{"x": 1}] * 10)]
+    assert 120 < variants.count("canary") < 280
+
+
+def test_closing_a_client_fails_the_calls_that_wait_for_room(deploy):
+    service = deploy(endpoints=with_client(max_in_flight=1))
+    with ThreadPoolExecutor(6) as pool:
+        with SyncClient.from_file(service.file) as client:
+            calls = [pool.submit(client.call, "main", {"x": 1}) for _ in range(6)]
+            service.wire.read(service.requests, 1)
+        assert all(isinstance(call.exception(10), HeadraceError) for call in calls)
+
+
+async def test_a_canary_on_partitions_added_under_a_running_client_and_worker(deploy):
+    service = deploy(reload_interval_s=0.02, endpoints=endpoint(stable={"partitions": "0-3"}))
+    await asyncio.to_thread(service.start)
+    async with Client.from_file(service.file) as client:
+        await client.call("main", {"x": 1})
+        for topic in (service.requests, service.results):
+            service.wire.admin.create_partitions([NewPartitions(topic, 5)])[topic].result()
+            wait_until(lambda topic=topic: service.wire.partitions(topic) == 5, "the new partition")
+        edit(service.file, endpoints=endpoint(stable={"partitions": "0-3"}, canary={"partitions": 4}))
+        await asyncio.to_thread(service.start, "--variant", "canary")
+        assert (await client.call("main", {"x": 1}, variant="canary")).outputs["y"] == 3
+    assert service.wire.ends(service.results)[4] == 1

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -61,15 +62,28 @@ def test_a_bad_csv_line_is_named_and_the_rest_go_on(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("in.csv", "a,b\n1,2", "no header .* unit_price"),
+        ("in.csv", "a,b\n1,2", "no header .* a column for name, unit_price"),
         ("in.csv", "name,sold".encode("utf-16"), "not UTF-8"),
         ("in.txt", "hello", "feeds one str or bytes input"),
+        ("in.json", '[\n{"name": "a"}\n]', "is a JSON array"),
         ("in.dat", "hello", "add --format"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_whole(tmp_path, name, content, message):
     with pytest.raises(ServiceError, match=message):
         read(tmp_path / name, content)
+
+
+def test_a_quote_that_never_closes_fails_only_its_line(tmp_path):
+    (line, _), *rest = read(tmp_path / "in.csv", 'id, text\n1, "open\n2, two\n3, three\n', TEXT)
+    assert (line, rest) == ("2", [["two"], ["three"]])
+
+
+def test_stray_quotes_empty_text_and_large_integers_are_not_misread(tmp_path):
+    (line, _), *rest = read(tmp_path / "in.tsv", 'id\ttext\n1\t"open\n2\tmid\n3\tclose"\n', TEXT)
+    assert (line, rest) == ("2", [["mid"], ['close"']])
+    assert read(tmp_path / "in.csv", 'text\na\n""\n\nz', TEXT) == [["a"], [""], ["z"]]
+    assert read(tmp_path / "in.csv", "n\n9007199254740993.0", {"n": InputSpec(dtype="int64")}) == [[2**53 + 1]]
 
 
 def test_text_is_a_request_a_line_and_a_folder_one_a_file(tmp_path):
@@ -111,7 +125,8 @@ def test_send_answers_each_line_of_a_pipe_as_it_comes(deploy):
         for x in (1, 2):
             print(json.dumps({"x": x}), file=process.stdin, flush=True)
             assert json.loads(process.stdout.readline())["outputs"]["y"]["data"] == [2 * x]
-    assert process.returncode == 0
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
 
 
 def test_load_holds_its_rate_and_counts_the_wait_behind_a_slow_worker(deploy, tmp_path):
@@ -119,9 +134,9 @@ def test_load_holds_its_rate_and_counts_the_wait_behind_a_slow_worker(deploy, tm
     service.start(env={"SECONDS_A_ROW": 0.02})
     (tmp_path / "in.csv").write_text("x\n1\n2\n")
 
-    def load(*options):
+    def load(*options, status=0):
         done = headrace("load", service.file, "main", tmp_path / "in.csv", "--duration", 2, *options)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == status, done.stderr
         return {
             name: [float(one.replace(",", "")) for one in rest]
             for name, *rest in map(str.split, done.stdout.splitlines()[1:])
@@ -130,5 +145,5 @@ def test_load_holds_its_rate_and_counts_the_wait_behind_a_slow_worker(deploy, tm
     steady = load("--rate", 40)
     assert steady["stable"][0] + steady["canary"][0] == 80 and steady["stable"][2] >= 20
     # One at a time at 20 ms each, so requests due every 10 ms fall ever further behind.
-    assert load("--rate", 100, "--in-flight", 1)["stable"][-1] > 1000
-    assert load("--in-flight", 8)["stable"][0] > 0
+    assert load("--rate", 100, "--in-flight", 1, status=1)["stable"][-1] > 1000
+    assert load("--in-flight", 8, "--variant", "canary").keys() == {"canary"}

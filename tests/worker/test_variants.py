@@ -195,9 +195,24 @@ def test_a_stuck_shadow_does_not_delay_its_primary(deploy, tmp_path):
     from tests.worker.conftest import OPS
 
     ops = OPS.replace("while (x == -3).any()", "while self.config.by == 3")
-    service = deploy(ops=ops, endpoints=endpoint(stable={}, trial={"shadows": "stable"}))
-    service.start().wait_for("assigned", 2)
+    service = deploy(
+        ops=ops, endpoints=endpoint(stable={}, trial={"shadows": "stable"}), worker={"drain_timeout_s": 0.5}
+    )
+    worker = service.start()
+    worker.wait_for("assigned", 2)
     service.send(range(500))
     service.wait_until_done()
     wait_until((tmp_path / "waiting").exists, "the shadow to block")
     assert service.wire.count(f"{service.results}.trial") == 0
+    assert worker.stop() == 1
+
+
+def test_a_restarted_shadow_skips_what_it_missed(deploy):
+    service = deploy(endpoints=endpoint(stable={}, trial={"shadows": "stable"}))
+    for count, start in ((4, 0), (8, 100)):
+        shadow = service.start("--variant", "trial")
+        service.send(range(start, start + 4))
+        service.wire.read(f"{service.results}.trial", count)
+        assert shadow.stop() == 0
+        service.send(range(50, 60))
+    assert sorted(x for *_, x in served(service, f"{service.results}.trial")) == [0, 1, 2, 3, 100, 101, 102, 103]

@@ -26,7 +26,7 @@ from headrace.worker.serving import serve
 log = structlog.get_logger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_EXIT_TIMEOUT_S = 5
+_EXIT_TIMEOUT_S = 10
 
 
 def run(file: Path, variants: list[str], backend: BackendChoice, gpu: int | None, http: str | None) -> None:
@@ -52,11 +52,15 @@ def run(file: Path, variants: list[str], backend: BackendChoice, gpu: int | None
             raise SystemExit(1) from None
         finally:
             # Closing waits for the executor's threads, and an op may never return.
-            if health.fault:
-                deadline = threading.Timer(_EXIT_TIMEOUT_S, os._exit, [1])
-                deadline.daemon = True
-                deadline.start()
+            deadline = threading.Timer(_EXIT_TIMEOUT_S, _give_up)
+            deadline.daemon = True
+            deadline.start()
     log.info("stopped")
+
+
+def _give_up() -> None:
+    log.error("an op or its teardown did not return; exiting without it")
+    os._exit(1)
 
 
 async def _until_signalled(work: Callable[[asyncio.Event], Coroutine[None, None, None]], health: Health) -> None:

@@ -1,11 +1,13 @@
 """`headrace send`"""
 
 import asyncio
+import os
 import queue
 import sys
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,15 @@ def send(
     columns = (SpinnerColumn(), TextColumn("{task.completed:,.0f} answered"), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not shown) as progress:
         options = Item({}, tags=read_tags(tags), variant=variant)
-        total, failed = run_on_kafka(_send(service, endpoint, entries, options, in_flight, progress))
+        try:
+            total, failed = run_on_kafka(
+                _send(Client(service, file=file), endpoint, entries, options, in_flight, progress)
+            )
+            sys.stdout.buffer.flush()
+        except OSError as error:
+            # Otherwise Python tries the flush again at exit, and complains.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise HeadraceError(f"can't write the results: {error.strerror}") from None
     if failed:
         raise HeadraceError(f"{failed:,} of {total:,} requests failed")
     if not total:
@@ -39,7 +49,7 @@ def send(
 
 
 async def _send(
-    service: Service, endpoint: str, entries: Iterator[Entry], options: Item, in_flight: int, progress: Progress
+    client: Client, endpoint: str, entries: Iterator[Entry], options: Item, in_flight: int, progress: Progress
 ) -> tuple[int, int]:
     sent: deque[Entry] = deque()
     flushing: asyncio.Handle | None = None
@@ -54,10 +64,11 @@ async def _send(
     def flush() -> None:
         nonlocal flushing
         flushing = None
-        sys.stdout.buffer.flush()
+        with suppress(OSError):  # The next write, or the last flush, reports it.
+            sys.stdout.buffer.flush()
         progress.update(task, completed=total)
 
-    async with Client(service) as client:
+    async with client:
         async for result in client.map(endpoint, items(), in_flight=in_flight, return_errors=True):
             place, content = sent.popleft()
             if isinstance(result, RequestError):
