@@ -55,8 +55,8 @@ class Text:
 
     def host_stage(self):
         """Tokenising, and reading the ids into Python."""
-        for start in range(0, len(self.rows), 4096):
-            self.tokens(self.rows[start : start + 4096])
+        for start in range(0, len(self.rows), 8192):
+            self.tokens(self.rows[start : start + 8192])
 
 
 class Images:
@@ -156,8 +156,8 @@ class PlainTensorRT:
 def bare_engine(work, program, stack):
     """The model's own engine, replayed on one stream at Headrace's padded shapes, on data already on the GPU."""
     runner, call, pieces = program.open(stack), program.chain.calls[0], []
-    for start in range(0, len(work.rows), 4096):
-        rows = work.rows[start : start + 4096]
+    for start in range(0, len(work.rows), 8192):
+        rows = work.rows[start : start + 8192]
         pieces += Rows(program.chain, work.engine_inputs(program.chain, rows), len(rows)).cut(
             program.capacity, program.slack
         )

@@ -20,8 +20,8 @@ from headrace.schemas.service import Service
 from headrace.schemas.timings import OpTiming
 
 # A large call is cut into batches, which the executor's threads overlap.
-_BATCH_ROWS = 4096
-_BATCH_BYTES = 256 << 20
+_BATCH_ROWS = 8192
+_BATCH_BYTES = 1 << 30
 
 
 class Pipeline:

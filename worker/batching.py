@@ -13,7 +13,7 @@ from headrace.schemas.service_file import BatchSpec
 
 _HEADER_OVERHEAD_BYTES = 150
 # Long enough to sort many rows by length, short enough to drain quickly.
-_TARGET_NS = 500_000_000
+_TARGET_NS = 1_000_000_000
 _GROWTH = 8
 _UNMEASURED_ROWS = 256
 # A batch draws on about this many partitions: fewer would let a backlog starve the rest, and each costs a send.

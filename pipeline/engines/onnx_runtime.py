@@ -51,7 +51,7 @@ class OnnxRuntime:
 class CpuProgram:
     """Also its own runner: a session serves any number of threads."""
 
-    slack = 24
+    slack = 12
 
     def __init__(self, chain: Chain, sessions: list[Any], pool: ThreadPoolExecutor) -> None:
         self.chain = chain

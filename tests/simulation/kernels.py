@@ -74,7 +74,8 @@ class Simulated:
 
         def run():
             self.require(alive(), "an execution context is freed while its work is queued")
-            self.require(not captured or alive()._version == version, "a context changed after its graph's capture")
+            frozen = captured and alive()._logger._flavour != "tensorrt_rtx"
+            self.require(not frozen or alive()._version == version, "a context changed after its graph's capture")
             if machine.fault_file and Path(machine.fault_file).exists():
                 machine.poisoned = True
                 return

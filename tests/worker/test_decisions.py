@@ -69,7 +69,7 @@ def settled_rows(cost_ns, result_bytes=0):
 
 def test_batch_size_follows_what_requests_cost():
     assert settled_rows(lambda rows: rows * 1000) == 16_384
-    assert settled_rows(lambda rows: rows * SECOND // 200) == 100
+    assert settled_rows(lambda rows: rows * SECOND // 200) == 200
     assert settled_rows(lambda rows: SECOND + rows) == 16_384
     assert settled_rows(lambda rows: rows, result_bytes=1 << 20) == 16
 

@@ -40,9 +40,10 @@ class Engine:
         ]
         # For any shape. Asking a context what its own shapes need fails on TensorRT-RTX.
         self.workspace_bytes: int = native.device_memory_size_v2
-        # A graph freezes its context's state, so each needs its own. But a TensorRT-RTX context takes a dozen
-        # threads and a workspace of its own, so there the buckets of a profile share one.
-        self.shares_contexts = library.is_rtx
+        # TensorRT wants a context for each graph. But a TensorRT-RTX context takes a dozen threads and a workspace
+        # of its own, so there the buckets of a profile share one. Its graphs replay correctly after a change of
+        # shape, which NVIDIA does not promise; the check at start replays the first one captured.
+        self._shares_contexts = library.is_rtx
         #: About what one thread's contexts allocate by themselves.
         self.context_bytes = len(self.ranges) * self.workspace_bytes if library.is_rtx else 0
         self._settings = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -75,7 +76,7 @@ class Engine:
         covering = [index for index, profile in enumerate(self.profiles(call.takes)) if profile.clamp(bucket) == bucket]
         if not covering:
             raise EngineError(f'no profile of model "{self.name}" covers {bucket}')
-        key = (call, covering[0] if self.shares_contexts else bucket)
+        key = (call, covering[0] if self._shares_contexts else bucket)
         if key not in made:
             made[key] = self._native.create_execution_context(self._settings)
             try:

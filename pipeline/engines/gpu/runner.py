@@ -194,7 +194,7 @@ class GpuRunner:
         if not (bound and context.execute_async_v3(stream.handle)):
             raise EngineError(f'model "{engine.name}" can\'t run {bucket}: {engine.library.complaint()}')
         # Unpadded rows run at their own length, and a graph holds one shape.
-        if (self._chain.padded or not call.lengths) and not engine.shares_contexts:
+        if self._chain.padded or not call.lengths:
             binding.graph = Graph.capture(stream, lambda: context.execute_async_v3(stream.handle))
         if binding.graph:
             binding.graph.launch()
