@@ -1,7 +1,7 @@
 """Kafka's record batches, unpacked and filled with no Python step for each record.
 
 aiokafka's public interface wraps its compiled record code in Python that costs more than all the rest of a
-small request. This is the one module that reaches under it, which is why aiokafka's minor version is pinned.
+small request. This module reaches under it, which is why aiokafka's minor version is pinned.
 """
 
 import struct
@@ -82,20 +82,15 @@ def _with_mended_header_names(batches: Any, batch: Any) -> list[Any]:
     Its Python parser can be made to. That needs the batch's bytes, which only the pickled state gives away.
     """
     fetch, end = batches.__reduce__()[2]
-    start = end - 12
-    # A batch starts with its base offset, and then the length of the rest.
-    while (start := fetch.rindex(struct.pack(">q", batch.base_offset), 0, start + 7)) != end - 12 - _length(
-        fetch, start
-    ):
-        pass
+    # A batch starts with its base offset in 8 bytes, and then the length of the rest in 4.
+    marker = struct.pack(">q", batch.base_offset)
+    start = fetch.rindex(marker, 0, end - 12)
+    while int.from_bytes(fetch[start + 8 : start + 12]) != end - start - 12:
+        start = fetch.rindex(marker, 0, start + 7)
     lenient = _DefaultRecordBatchPy(fetch[start:end])
     lenient._maybe_uncompress()
     lenient._buffer = _Lenient(lenient._buffer)
     return list(lenient)
-
-
-def _length(fetch: bytes, start: int) -> int:
-    return int.from_bytes(fetch[start + 8 : start + 12])
 
 
 def _is_committed_data(source: Any, batch: Any) -> bool:

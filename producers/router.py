@@ -10,7 +10,7 @@ from aiokafka.partitioner import murmur2
 from headrace.producers.cluster import Topic
 from headrace.schemas.choice import Choice, Variant, seed_of
 from headrace.schemas.endpoints import Endpoint
-from headrace.schemas.errors import Failure, RequestError, ServiceError, suggest
+from headrace.schemas.errors import Failure, RequestError
 from headrace.schemas.input_encoder import InputEncoder
 from headrace.schemas.service import Service
 
@@ -47,6 +47,7 @@ class Router:
     """For one endpoint. `before` is the router that this replaces, whose requests may still be in flight."""
 
     def __init__(self, service: Service, endpoint: Endpoint, topic: Topic, before: "Router | None" = None) -> None:
+        self._endpoint = endpoint
         self._choice = Choice(endpoint.name, endpoint.variants)
         self._targets: list[Target] = []
         rooms = (
@@ -66,10 +67,7 @@ class Router:
 
     def target(self, key: bytes | None, tags: Mapping[str, str], variant: str | None) -> Target:
         if variant is not None:
-            targets = {target.variant.name: target for target in self._targets}
-            if variant not in targets:
-                raise ServiceError(f'no variant "{variant}" answers requests; {suggest(variant, targets)}')
-            return targets[variant]
+            return self._targets[self._endpoint.variants.index(self._endpoint.variant(variant))]
         if len(self._targets) == 1 and not self._choice.tags:
             return self._targets[0]
         index = self._choice.choose(random.getrandbits(32) if key is None else seed_of(key), tags)

@@ -38,6 +38,13 @@ class Endpoint:
     def tagged_partitions(self) -> frozenset[int]:
         return frozenset().union(*(variant.partitions for variant in self.variants))
 
+    def variant(self, name: str) -> Variant:
+        for variant in self.variants:
+            if variant.name == name:
+                return variant
+        names = [variant.name for variant in self.variants]
+        raise ServiceError(f'no variant "{name}" answers requests; {suggest(name, names)}')
+
     def variants_on(self, partition: int) -> tuple[Variant, ...]:
         return tuple(variant for variant in self.variants if partition in variant.partitions) or self.untagged
 

@@ -8,19 +8,16 @@ import uvloop
 from aiokafka.errors import KafkaError
 
 from headrace.producers.input_files import Specs
-from headrace.schemas.errors import HeadraceError, ServiceError, suggest
+from headrace.schemas.errors import HeadraceError, ServiceError
 from headrace.schemas.service import Service
 
 T = TypeVar("T")
 
 
 def input_specs(service: Service, endpoint: str, variant: str | None = None) -> Specs:
-    variants = {one.name: one for one in service.endpoint(endpoint).variants}
-    if variant is not None and variant not in variants:
-        raise ServiceError(f'no variant "{variant}" answers requests; {suggest(variant, variants)}')
-    first, *others = [
-        service.workflow(one.workflow).inputs for name, one in variants.items() if variant in (None, name)
-    ]
+    called = service.endpoint(endpoint)
+    variants = called.variants if variant is None else (called.variant(variant),)
+    first, *others = [service.workflow(one.workflow).inputs for one in variants]
     if any(other != first for other in others):
         raise ServiceError(f'the variants of "{endpoint}" take different inputs, so one file can\'t feed them all')
     return first

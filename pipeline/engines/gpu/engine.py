@@ -38,7 +38,7 @@ class Engine:
             }
             for index in range(native.num_optimization_profiles)
         ]
-        # For any shape. Asking a context what its own shapes need fails on TensorRT-RTX.
+        #: Enough for any shape in any profile.
         self.workspace_bytes: int = native.device_memory_size_v2
         # TensorRT wants a context for each graph. But a TensorRT-RTX context takes a dozen threads and a workspace
         # of its own, so there the buckets of a profile share one. Its graphs replay correctly after a change of
