@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/docker/gpu.Dockerfile -t headrace-gpu:0.1.0 .
+# From the repository's root: docker build -f deploy/docker/gpu.Dockerfile -t headrace-gpu:0.2.0 .
 ARG CUDA=13.0.1
 
 # PyCUDA compiles as it installs.

@@ -77,7 +77,7 @@ spec:
           type: RuntimeDefault
       containers:
       - name: topics
-        image: headrace-gpu:0.1.0
+        image: headrace-gpu:0.2.0
         command:
         - headrace
         args:
@@ -176,7 +176,7 @@ spec:
           type: RuntimeDefault
       containers:
       - name: worker
-        image: headrace-gpu:0.1.0
+        image: headrace-gpu:0.2.0
         command:
         - headrace
         args:
