@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from headrace.pipeline import HeadraceError, Pipeline, RequestError
+from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.engines.engine import DeviceFault
-from headrace.pipeline.engines.gpu.plan_cache import PlanCache
 from headrace.pipeline.engines.verify import measure
 from tests.engines import services
 from tests.engines.services import floats, one_model
@@ -190,7 +190,7 @@ def test_workers_that_share_a_cache_build_once(tmp_path):
 
     def get(_):
         started.wait()
-        return PlanCache(tmp_path).entry("model", "key", build).get()
+        return Cache(tmp_path).entry("model", "key", build).get()
 
     with ThreadPoolExecutor(6) as pool:
         assert len(set(pool.map(get, range(6)))) == len(built) == 1

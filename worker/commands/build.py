@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from headrace.pipeline.engines.backends import Backends
+from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.engines.gpu.buckets import derive_buckets, derive_profiles
 from headrace.pipeline.engines.gpu.builder import Builder
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.libraries import Library, NoGpu
-from headrace.pipeline.engines.gpu.plan_cache import PlanCache
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.plan import compile_plans
 from headrace.pipeline.resources import Resources
@@ -46,7 +46,7 @@ def build(file: Path, out: Path | None, sm: int | None, gpu: int | None) -> None
         def report(phase: str, done: int, steps: int) -> None:
             bar.update(task, description=f"{label}: {phase}", completed=done, total=steps)
 
-        builder = Builder(library, target, PlanCache(out) if out else PlanCache.of(service), report)
+        builder = Builder(library, target, Cache(out) if out else Cache.of(service), report)
         for number, (call, buckets) in enumerate(calls, 1):
             label, start = f"[{number}/{len(calls)}] {call.node}", time.monotonic()
             report("reading the model", 0, 1)

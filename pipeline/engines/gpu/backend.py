@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Self
 
+from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.engines.chain import Call, Chain
 from headrace.pipeline.engines.engine import EngineError
 from headrace.pipeline.engines.gpu.buckets import Bucket, derive_buckets, derive_profiles, fit_to
@@ -12,7 +13,6 @@ from headrace.pipeline.engines.gpu.builder import Builder
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.engine import Engine, PlanModel
 from headrace.pipeline.engines.gpu.libraries import Library
-from headrace.pipeline.engines.gpu.plan_cache import PlanCache
 from headrace.pipeline.engines.gpu.program import SLOTS, GpuProgram
 from headrace.pipeline.sources import File
 from headrace.schemas.service import Service
@@ -25,7 +25,7 @@ class TensorRT:
     def __init__(self, service: Service) -> None:
         self.library = library = Library()
         self.device = device = Device(service.file.worker.gpu)
-        self._builder = Builder(library, device, PlanCache.of(service))
+        self._builder = Builder(library, device, Cache.of(service))
         #: By their plan's file, and for a user's own, the time of its last change.
         self._engines: dict[tuple[Path, int], Engine] = {}
         with device.current():

@@ -9,12 +9,12 @@ from typing import Any
 
 import onnx
 
+from headrace.pipeline.engines.cache import Cache, Entry
 from headrace.pipeline.engines.chain import Call
 from headrace.pipeline.engines.engine import EngineError
 from headrace.pipeline.engines.gpu.buckets import Profile, input_shapes
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.libraries import Library
-from headrace.pipeline.engines.gpu.plan_cache import Entry, PlanCache
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.schemas.errors import ServiceError
 
@@ -30,9 +30,7 @@ _RECIPE = 1
 class Builder:
     """Builds for a device, which must be current, or with TensorRT-RTX for a compute capability alone."""
 
-    def __init__(
-        self, library: Library, target: Device | int, cache: PlanCache, progress: Progress | None = None
-    ) -> None:
+    def __init__(self, library: Library, target: Device | int, cache: Cache, progress: Progress | None = None) -> None:
         self._library = library
         self._cache = cache
         self._progress = progress

@@ -55,12 +55,12 @@ class Entry:
             return plan
 
 
-class PlanCache:
+class Cache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @classmethod
-    def of(cls, service: Service) -> "PlanCache":
+    def of(cls, service: Service) -> "Cache":
         if folder := service.file.worker.plan_cache:
             return cls(service.source.folder / Path(folder).expanduser())
         return cls(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace" / "plans")
