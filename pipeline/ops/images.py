@@ -1,8 +1,6 @@
 """`decode_image` and `scale_image`: from a photo's file to a model's input."""
 
-import io
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -60,6 +58,9 @@ class DecodeImage(Op[DecodeImageConfig]):
         return {"y": ColumnType("uint8", (*self.config.size, 3))}
 
     def setup(self, resources: Resources) -> None:
+        from headrace.pipeline.ops.image_files import silence_pillow
+
+        silence_pillow()
         # Pillow lets go of the interpreter while it decodes and resizes.
         self._pool = ThreadPoolExecutor(cpu_count(), "decode_image")
 
@@ -76,28 +77,14 @@ class DecodeImage(Op[DecodeImageConfig]):
         return {"y": pixels}
 
     def _decode(self, content: bytes, out: Array) -> tuple[Code, str] | None:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+        from PIL import Image
 
-        too_large = f"the image has more than max_pixels, {self.config.max_pixels:,}"
+        from headrace.pipeline.ops.image_files import ImageError, read_rgb
+
         try:
-            image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"])
-            if image.width * image.height > self.config.max_pixels:
-                return "too_large", too_large
-            image.load()
-            # A viewer shows a photo whose EXIF is damaged, so that is no reason to refuse it.
-            with suppress(Exception):
-                ImageOps.exif_transpose(image, in_place=True)
-        except Image.DecompressionBombError:
-            return "too_large", too_large
-        except UnidentifiedImageError:
-            return "bad_request", "not a JPEG, PNG or WebP image"
-        except (OSError, ValueError, SyntaxError, EOFError) as error:
-            return "bad_request", f"the image is damaged: {error}"
-        if image.mode.startswith("I"):
-            deep = np.asarray(image)
-            image = Image.fromarray(np.where(deep == image.info.get("transparency"), 255, deep >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = read_rgb(content, self.config.max_pixels)
+        except ImageError as error:
+            return error.code, str(error)
         (height, width), (rows, columns) = self.config.resized(image.height, image.width), self.config.size
         top, left = round((height - rows) / 2), round((width - columns) / 2)
         # Only the crop is resampled, so a long, thin image costs no more than any other.
@@ -108,8 +95,7 @@ class DecodeImage(Op[DecodeImageConfig]):
             min((left + columns) * across, image.width),
             min((top + rows) * down, image.height),
         )
-        rgb = image if image.mode == "RGB" else image.convert("RGB")
-        out[:] = rgb.resize((columns, rows), Image.Resampling[self.config.interpolation.upper()], box)
+        out[:] = image.resize((columns, rows), Image.Resampling[self.config.interpolation.upper()], box)
         return None
 
 

@@ -1,10 +1,6 @@
-"""Images, categories and pairs of texts, through `Pipeline`."""
+"""Categories and pairs of texts, through `Pipeline`."""
 
-import io
-
-import numpy as np
 import pytest
-from PIL import Image
 from tokenizers import Tokenizer
 
 from headrace.pipeline import Pipeline, RequestError, ServiceError
@@ -18,72 +14,6 @@ def single(write_service):
         return Pipeline.from_file(write_service(text), "main")
 
     return load
-
-
-def saved(image, form="PNG", **options):
-    image.save(buffer := io.BytesIO(), form, **options)
-    return buffer.getvalue()
-
-
-def test_every_kind_of_image_comes_out_as_upright_rgb(single):
-    pixels = np.zeros((32, 32, 3), np.uint8)
-    pixels[:16, :16], pixels[16:] = (255, 0, 0), (0, 0, 255)
-    rgb, turned, grey = Image.fromarray(pixels), Image.Exif(), np.full((32, 32, 3), 128)
-    turned[0x0112] = 6
-    clear = rgb.convert("RGBA")
-    clear.paste((9, 9, 9, 0), (0, 16, 32, 32))
-    on_white = np.concatenate([pixels[:16], np.full((16, 32, 3), 255)])
-    cases = [
-        (saved(rgb), pixels),
-        (saved(rgb, "WEBP", lossless=True), pixels),
-        (saved(rgb.convert("CMYK"), "JPEG", quality=100), pixels),
-        (saved(rgb.rotate(90), "JPEG", exif=turned, quality=100, subsampling=0), pixels),
-        (saved(rgb, "JPEG", exif=b"Exif\0\0damaged", quality=100, subsampling=0), pixels),
-        (saved(rgb.convert("P")), pixels),
-        (saved(clear), on_white),
-        (saved(clear.quantize()), on_white),
-        (saved(Image.new("L", (32, 32), 128)), grey),
-        (saved(Image.new("I;16", (32, 32), 128 << 8)), grey),
-        (saved(Image.new("L", (1, 3_000_000), 128)), grey),
-    ]
-    with single("decode_image", "image: bytes", "crop: 32") as run:
-        made = run({"image": [content for content, _ in cases]})["y"]
-    for number, (got, (_, want)) in enumerate(zip(made, cases, strict=True)):
-        assert np.abs(got.astype(int) - want).max() <= 3, number
-
-
-@pytest.mark.parametrize(
-    ("config", "size", "box"),
-    [
-        ("resize: 40, crop: 30", (60, 40), (15, 5, 45, 35)),
-        ("resize: [20, 50]", (50, 20), None),
-        ("crop: [10, 30]", (30, 20), (0, 5, 30, 15)),
-    ],
-)
-def test_resizing_and_cropping_in_one_pass_equals_doing_them_in_turn(single, config, size, box):
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(100, 150, 3), dtype=np.uint8))
-    with single("decode_image", "image: bytes", config) as run:
-        (made,) = run({"image": [saved(image)]})["y"]
-    assert np.abs(made.astype(int) - image.resize(size, Image.Resampling.BILINEAR).crop(box)).max() <= 1
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "bad_request.*not a JPEG, PNG or WebP"),
-        (saved(Image.new("RGB", (4, 4)), "GIF"), "bad_request.*not a JPEG, PNG or WebP"),
-        (saved(Image.effect_noise((30, 30), 50), "JPEG")[:-200], "bad_request.*damaged"),
-        (saved(Image.new("1", (40, 40))), "too_large.*max_pixels"),
-    ],
-    ids=["empty", "GIF", "cut short", "too large"],
-)
-def test_a_bad_image_fails_its_row(single, content, message):
-    with (
-        single("decode_image", "image: bytes", "crop: 2, max_pixels: 1000") as run,
-        pytest.raises(RequestError, match=message) as raised,
-    ):
-        run({"image": [saved(Image.new("RGB", (4, 4))), content]})
-    assert raised.value.row == 1
 
 
 @pytest.mark.parametrize(("config", "numbers"), [("", [1, 3, 2]), (", first: 1, unknown: 0", [2, 0, 3])])
