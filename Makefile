@@ -4,7 +4,7 @@ SEED ?= 1
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo example test tools lint chaos fuzz bench gpu-check
+.PHONY: demo example test tools lint chaos fuzz zoo bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/headrace demo
@@ -33,6 +33,9 @@ chaos: tools
 fuzz: .venv/.dev
 	$(BIN)/python -m tests.schemas.fuzz -max_total_time=300
 
+zoo: tools .venv/.zoo
+	$(BIN)/python -m tests.zoo $(MODELS)
+
 bench: tools .venv/.examples
 	rm -f .cache/backlog.json
 	for part in backlog plot latency settings growth report client executor lookup; do \
@@ -55,6 +58,10 @@ $(BIN)/pip:
 .venv/.examples: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --no-compile --editable '.[examples]'
 	@touch $@ .venv/.base
+
+.venv/.zoo: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --no-compile --editable '.[examples,zoo]'
+	@touch $@ .venv/.examples .venv/.base
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev,otel,rtx]'
