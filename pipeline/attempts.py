@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from headrace.pipeline.engines.engine import DeviceFault, NodeFailed
 from headrace.pipeline.plan import Task
 from headrace.pipeline.plugins import describe
-from headrace.pipeline.steps import OpTimedOut, Step
+from headrace.pipeline.steps import OpTimedOut, VersionedStep
 from headrace.pipeline.witnesses import NoWitness, Witnesses
 from headrace.schemas.columns import Column, Columns, Indices, concatenate, copy, take, type_of
 from headrace.schemas.errors import Failure, RetryLater
@@ -31,7 +31,7 @@ WitnessBook: TypeAlias = dict[object, Witnesses[_Witness]]
 class Attempts:
     """With no `witnesses`, a row that fails alone is always the one at fault."""
 
-    def __init__(self, step: Step, witnesses: Witnesses[_Witness] | None) -> None:
+    def __init__(self, step: VersionedStep, witnesses: Witnesses[_Witness] | None) -> None:
         self.step = step
         #: Counts calls of the step, twice each. So it is odd while one is running.
         self.calls = 0

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace.pipeline.dag import REQUEST, edges_of, node_of
 from headrace.pipeline.op import Types
@@ -19,8 +19,10 @@ class Sketch:
     spec: WorkflowSpec
     stages: list[list[str]]
     #: Each node's outputs, or why they could not be worked out.
-    made: Mapping[str, Types]
-    unchecked: str | None
+    made: Mapping[str, Types] = field(default_factory=dict)
+    unchecked: str | None = None
+    #: What there is to say about a node, after its name.
+    notes: Sequence[tuple[str, str]] = ()
 
     @property
     def boxes(self) -> dict[str, list[str]]:
@@ -58,6 +60,7 @@ def _text(sketches: Sequence[Sketch]) -> Iterator[str]:
                 for (kind, *_), ref in edges_of(spec.nodes[name]):
                     edges[kind].append(ref)
                 yield "           | " + "; ".join(f"{kind} {', '.join(refs)}" for kind, refs in edges.items())
+                yield from (f"           | {note}" for node, note in sketch.notes if node == name)
         outputs = ", ".join(f"{key} = {' or else '.join(listed(refs))}" for key, refs in spec.outputs.items())
         yield f"  outputs  {outputs}"
 

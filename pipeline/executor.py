@@ -2,19 +2,17 @@
 
 import threading
 import time
-from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 from headrace.pipeline.carried import Palette
 from headrace.pipeline.edition import Edition
 from headrace.pipeline.engines.backends import BackendChoice, Backends
 from headrace.pipeline.engines.chain import Chain
-from headrace.pipeline.engines.engine import EngineError
-from headrace.pipeline.engines.verify import trouble
+from headrace.pipeline.loader import Loader
 from headrace.pipeline.op_metrics import OpMetrics
 from headrace.pipeline.outcome import Callers, Outcome
 from headrace.pipeline.plan import Plan, Task, compile_plans
@@ -23,30 +21,11 @@ from headrace.pipeline.reloading import Reloader
 from headrace.pipeline.resources import Resources
 from headrace.pipeline.result_cache import ResultCache
 from headrace.schemas.columns import Columns
-from headrace.schemas.errors import HeadraceError, ServiceError
 from headrace.schemas.service import Service
 
 _THREADS_ON_CPU = 2
 _THREADS_ON_GPU = 4
-_MAX_TRIALS = 12
 _EACH_ITS_OWN = Callers()
-
-#: The resources, each pool's tasks, and each chain once for each pool that runs it.
-_Loaded: TypeAlias = tuple[Resources, dict[str, list[Task]], list[Chain]]
-
-
-_LeftOut: TypeAlias = frozenset[tuple[str, Hashable]]
-
-
-class _Troubled(EngineError):
-    pass
-
-
-def _try_out(edition: Edition) -> None:
-    """As a reload does, so that a restart doesn't serve what that refused."""
-    for program in edition.programs.values():
-        if any(call.model.name in edition.sources for call in program.chain.calls) and (problem := trouble(program)):
-            raise _Troubled(f"on generated inputs, {problem}")
 
 
 class Repertoire(NamedTuple):
@@ -75,62 +54,35 @@ class Executor:
         self.op_metrics = OpMetrics()
         with ExitStack() as stack:
             self.backends = stack.enter_context(Backends(service, backend))
-            resources, tasks, chains = self._load_best(service, pools)
-            self._shelf = stack.enter_context(resources).shelf
+            loader = stack.enter_context(Loader(service, self.backends))
+            resources, self._shelf = Resources(loader), loader.shelf
+            loader.start(lambda: self._load(resources, pools))
             self._cache = service.file.cache and ResultCache(service.file.cache)
             self.pools = {
-                name: Pool(name, own, self.threads, witnesses, self.op_metrics) for name, own in tasks.items()
+                name: Pool(name, own, self.threads, witnesses, self.op_metrics) for name, own in self._tasks.items()
             }
             for pool in self.pools.values():
                 stack.callback(pool.stop)
                 pool.start(resources)
-            self._reloader = Reloader(resources, self.pools, chains, self.threads)
+            tasks = [task for own in self._tasks.values() for task in own]
+            self._reloader = Reloader(loader, self.plans, tasks, self.pools.values(), self.threads)
             self._stack = stack.pop_all()
         self.started_in_s = time.monotonic() - began
 
-    def _load_best(self, service: Service, pools: Mapping[str, Repertoire]) -> _Loaded:
-        """Where the highest versions can't be served, the fewest steps back that can. Or else the first error."""
-        trials: deque[_LeftOut] = deque([frozenset()])
-        errors: dict[_LeftOut, HeadraceError] = {}
-        while trials:
-            left_out = trials.popleft()
-            with ExitStack() as stack:
-                resources = stack.enter_context(Resources(service, self.backends, set(left_out)))
-                try:
-                    loaded = self._load(resources, pools)
-                    if left_out or (not errors and resources.with_older_versions()):
-                        _try_out(resources.shelf.edition)
-                except (ServiceError, EngineError) as error:
-                    errors[left_out] = error
-                    if len(errors) + len(trials) < _MAX_TRIALS and not (left_out and isinstance(error, _Troubled)):
-                        trials += (
-                            own for one in resources.with_older_versions() if (own := left_out | {one}) not in trials
-                        )
-                    # Some models can't take generated inputs at all. If no step back helps, that is no reason to fail.
-                    if left_out and not trials and isinstance(errors[frozenset()], _Troubled):
-                        trials.append(frozenset())
-                    self.backends.keep_only((), ())
-                    continue
-                for one in left_out:
-                    resources.refuse(*one, errors.get(left_out - {one}, errors[frozenset()]))
-                stack.pop_all()
-                return loaded
-        raise errors[frozenset()]
-
-    def _load(self, resources: Resources, pools: Mapping[str, Repertoire]) -> _Loaded:
+    def _load(self, resources: Resources, pools: Mapping[str, Repertoire]) -> list[Chain]:
         names = (name for one in pools.values() for name in [*one.workflows, *dict(one.nodes)])
         self.plans = compile_plans(names, resources)
         self.palettes = {name: Palette(one.nodes, self.plans, resources) for name, one in pools.items()}
-        tasks = {
+        self._tasks: dict[str, list[Task]] = {
             name: [*(task for own in one.workflows for task in self.plans[own].tasks), *self.palettes[name].tasks]
             for name, one in pools.items()
         }
-        chains = [task.unit for own in tasks.values() for task in own if isinstance(task.unit, Chain)]
+        chains = [task.unit for own in self._tasks.values() for task in own if isinstance(task.unit, Chain)]
         on_gpu = any(chain.backend == "tensorrt" for chain in chains)
         #: For each strand of each pool.
         self.threads = resources.service.file.worker.threads or (_THREADS_ON_GPU if on_gpu else _THREADS_ON_CPU)
-        resources.shelf.edition.programs |= self.backends.prepare(chains, self.threads)
-        return resources, tasks, chains
+        resources.shelf.for_batch().programs |= self.backends.prepare(chains, self.threads)
+        return chains
 
     @classmethod
     def of_workflow(cls, service: Service, workflow: str, backend: BackendChoice = "auto") -> Self:

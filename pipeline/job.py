@@ -80,7 +80,7 @@ class Job:
         if task.expands:
             passed, made = row_sets.expand(passed, made)
         for span in self._callers.traced:
-            self._outcome.summaries[span.start] |= summarise(task, step.step, passed, made, span)
+            self._outcome.summaries[span.start] |= summarise(task, step.step.latest, passed, made, span)
         if not isinstance(task.strand, int):
             self._outcome.fetched_bytes = max(self._outcome.fetched_bytes, sum(map(_bytes_in, made.values())))
         with self._lock:

@@ -5,7 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from headrace.pipeline.engines import binding
+from headrace.pipeline.engines.backends import Backends
 from headrace.pipeline.engines.chain import Call
+from headrace.pipeline.engines.examination.examine import verdict_on
+from headrace.pipeline.engines.fp16.judging import judge_half
+from headrace.pipeline.engines.model import Model
 from headrace.pipeline.op import EngineOp, Op, Types
 from headrace.pipeline.resources import Resources, Uses
 from headrace.schemas.columns import ColumnType
@@ -28,6 +33,8 @@ class Node:
     mutates: Sequence[str] = ()
     inputs: Types = field(default_factory=dict)
     outputs: Types = field(default_factory=dict)
+    #: Why each of its other outputs can't be read.
+    withheld: Mapping[str, str] = field(default_factory=dict)
     #: It gives several windows for each row, and the nodes that follow it take each as a row.
     expands: bool = False
     #: Set where the node runs on an engine and its types are known at start.
@@ -73,18 +80,40 @@ class Node:
 
     def bind(self, inputs: Types, resources: Resources) -> "Node":
         """This node with the outputs that these inputs give. Raises `ValueError` if they don't suit it."""
-        op = self.new_op()
+        op, resources = self.new_op(), resources.noting(self.uses)
         if isinstance(op, EngineOp) and (model := op.model(inputs, resources)):
-            ports = op.ports(list(inputs))
-            reads = {port: self.reads[name] for port, name in ports.items()}
-            takes, gives = model.bind({port: inputs[name] for port, name in ports.items()}, reads, self.name)
-            call = Call(self.name, self.op_name, self.stage, model, reads, takes, gives, op.per_position, op.tied)
-            return replace(self, inputs=inputs, outputs=gives, call=call)
-        outputs = op.output_types(inputs, resources.noting(self.uses))
+            call = self._call(op, model, inputs, resources.backends)
+            others = dict.fromkeys(model.unreadable, "it is not a tensor of numbers or text")
+            return replace(
+                self, inputs=inputs, outputs=call.gives, withheld=others | call.verdict.unreadable, call=call
+            )
+        outputs = op.output_types(inputs, resources)
         if not all(kind is None or isinstance(kind, ColumnType) for kind in outputs.values()):
             raise ValueError('output_types must give a ColumnType for each output, such as ColumnType("int64", (-1,))')
+        if not op.is_built_in():
+            # It may pass an input's type on, and yet give other values.
+            outputs = {name: kind and replace(kind, examples=None) for name, kind in outputs.items()}
         outputs = {name: labelled(kind, self.name, name) for name, kind in outputs.items()}
-        return replace(self, inputs=inputs, outputs=outputs, expands=op.is_built_in() and getattr(op, "expands", False))
+        expands = op.is_built_in() and getattr(op, "expands", False)
+        return replace(self, inputs=inputs, outputs=outputs, withheld=op.withheld(), expands=expands)
+
+    def _call(self, op: EngineOp[Any], model: Model, inputs: Types, backends: Backends) -> Call:
+        ports = op.ports(list(inputs))
+        reads = {port: self.reads[name] for port, name in ports.items()}
+        takes, feeding = binding.fit(model, {port: inputs[name] for port, name in ports.items()}, reads)
+        half = None
+        if not model.version:
+            verdict = binding.trusted(model, takes, op.pad_sides, needs_mask=not op.per_position)
+        else:
+            try:
+                verdict = verdict_on(model, takes, feeding, backends.cache)
+                model = model.rewritten(verdict.feeding, verdict.outputs)
+                if backends.wants_half(model):
+                    half = judge_half(model, takes, verdict, backends.cache)
+            except ValueError as error:
+                raise ValueError(f'model "{model.name}" can\'t be served: {error}') from None
+        gives = binding.given(model, takes, verdict, self.name)
+        return Call(self.name, self.op_name, self.stage, model, reads, takes, gives, verdict, op.tied, half)
 
 
 def labelled(kind: ColumnType | None, node: str, output: str) -> ColumnType | None:

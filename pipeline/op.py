@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
 from headrace.pipeline.engines.model import Model
+from headrace.pipeline.engines.verdict import Side
 from headrace.pipeline.resources import Resources
 from headrace.schemas.columns import Column, Columns, ColumnType, Ragged, copy, read_only
 from headrace.schemas.errors import Code, Failure
@@ -78,6 +79,8 @@ class Op(Generic[ConfigT]):
     #: Further names that it may supply.
     optional_inputs: ClassVar[Sequence[str]] = ()
     outputs: ClassVar[Sequence[str]] = ("y",)
+    #: Those of them that `reads: NODE` passes on only to an op that names them.
+    optional_outputs: ClassVar[Sequence[str]] = ()
     #: For an async op, the default of its node's `timeout_ms`.
     timeout_ms: ClassVar[int] = 10_000
     config_type: ClassVar[Any] = None
@@ -106,6 +109,10 @@ class Op(Generic[ConfigT]):
         """Override to have types checked at start. Raise `ValueError` to refuse the inputs."""
         return dict.fromkeys(self.outputs)
 
+    def withheld(self) -> Mapping[str, str]:
+        """After `output_types`: the outputs that it left out, each with the reason."""
+        return {}
+
     def setup(self, resources: Resources) -> Awaitable[None] | None:
         """Called on the executor thread, before its first batch. It may be async where `process` is."""
 
@@ -123,8 +130,10 @@ class Op(Generic[ConfigT]):
 class EngineOp(Op[ConfigT]):
     """An op that is an ONNX graph. The executor runs it on an engine, and never calls `process`."""
 
-    #: No position along a varying length depends on later ones, so padding needs no mask.
+    #: No position along a varying length depends on another, so padding needs no mask.
     per_position: ClassVar[bool] = False
+    #: Where padding may then be.
+    pad_sides: ClassVar[tuple[Side, ...]] = ("right", "left")
     #: Outputs that near ties decide, so that two backends may rightly differ on them.
     tied: ClassVar[Sequence[str]] = ()
     #: Its output is larger than its input, so it runs where the model that reads it does.

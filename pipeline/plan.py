@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from headrace.pipeline.dag import REQUEST, node_of
 from headrace.pipeline.engines.chain import Call, Chain
+from headrace.pipeline.loader import Loader
 from headrace.pipeline.nodes import Node
 from headrace.pipeline.op import EngineOp
 from headrace.pipeline.plugins import load_ops
@@ -126,11 +127,27 @@ class Plan:
 
 
 def compile_plans(workflows: Iterable[str], resources: Resources) -> dict[str, Plan]:
-    service, binder = resources.service, FromFile(load_ops(resources.service), resources)
-    return {
-        name: _compile(Wiring(service.workflow(name), service.source, ("workflows", name), binder), resources)
-        for name in dict.fromkeys(workflows)
-    }
+    binder = FromFile(load_ops(resources.service), resources)
+    return {name: compile_plan(name, binder) for name in dict.fromkeys(workflows)}
+
+
+def compile_plan(workflow: str, binder: FromFile) -> Plan:
+    service = binder.resources.service
+    return _compile(
+        Wiring(service.workflow(workflow), service.source, ("workflows", workflow), binder), binder.resources
+    )
+
+
+def best_plans(workflows: Iterable[str], loader: Loader) -> dict[str, Plan]:
+    """On the versions that a worker would serve, with no engine built."""
+    plans: dict[str, Plan] = {}
+
+    def compile_all() -> list[Chain]:
+        plans.update(compile_plans(workflows, Resources(loader)))
+        return [chain for plan in plans.values() for chain in plan.chains]
+
+    loader.start(compile_all)
+    return plans
 
 
 def lone_task(vertex: Vertex, unit: Node | None) -> Task:
@@ -168,10 +185,18 @@ def _compile(wiring: Wiring, resources: Resources) -> Plan:
         if isinstance(chain := task.unit, Chain):
             others = [vertex for one in tasks if one is not task for vertex in one.vertices]
             needed = {*wiring.outputs.values(), *(ref for one in others for ref in [*one.reads.values(), one.when])}
+            # An overflow shows only in floats, so in fp16 those that a decision is taken on come back too.
+            deciders = [call for call in chain.calls if chain.half_precision and not _gives_floats(call)]
+            needed |= {ref for call in deciders for ref in call.reads.values()}
             chain.outputs = [ref for call in chain.calls for ref in call.writes.values() if ref in needed or call.tied]
+            chain.require_right_in_half()
             task.reads, task.gives = ({ref: ref for ref in refs} for refs in (chain.inputs, chain.outputs))
     _deal_strands([task for task in tasks if task.unit], ancestors, wiring.spec.parallel)
     return Plan(wiring, tasks, wiring.outputs)
+
+
+def _gives_floats(call: Call) -> bool:
+    return any(kind.dtype.startswith("float") for kind in call.gives.values())
 
 
 def _joins(task: Task, vertex: Vertex, call: Call, backend: BackendName, follows: bool) -> bool:

@@ -5,24 +5,22 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 from headrace.pipeline.attempts import Attempts, WitnessBook
-from headrace.pipeline.edition import Edition
-from headrace.pipeline.engines.chain import Chain
-from headrace.pipeline.engines.engine import Program
+from headrace.pipeline.edition import Edition, Shelf
 from headrace.pipeline.job import Job, Ready
 from headrace.pipeline.nodes import Node
 from headrace.pipeline.op_metrics import NodeMetrics, OpMetrics
 from headrace.pipeline.outcome import Callers, Outcome
 from headrace.pipeline.plan import Plan, Task, Unit
 from headrace.pipeline.plugins import describe
-from headrace.pipeline.resources import Resources, Shelf
-from headrace.pipeline.steps import ChainStep, open_step
+from headrace.pipeline.resources import Resources
+from headrace.pipeline.steps import VersionedStep
 from headrace.pipeline.witnesses import Witnesses
 from headrace.schemas.columns import Columns
 
@@ -37,19 +35,15 @@ _Strand: TypeAlias = int | Node
 class _Errand:
     """It goes round a strand's queue until each of the threads has done it."""
 
-    def __init__(
-        self, do: Callable[[ChainStep, Program], None], programs: Mapping[Chain, Program], threads: int
-    ) -> None:
+    def __init__(self, do: Callable[[VersionedStep, Unit], None], units: Sequence[Unit], threads: int) -> None:
         self.done: Future[None] = Future()
-        self._do, self._programs, self._threads = do, programs, threads
+        self._do, self._units, self._threads = do, units, threads
         self._visited: set[int] = set()
 
     def visit(self, steps: Mapping[Unit | None, Attempts], line: "queue.SimpleQueue[Any]") -> None:
         try:
-            for chain, program in self._programs.items() if threading.get_ident() not in self._visited else ():
-                step = steps[chain].step
-                assert isinstance(step, ChainStep)
-                self._do(step, program)
+            for unit in self._units if threading.get_ident() not in self._visited else ():
+                self._do(steps[unit].step, unit)
         except Exception as error:
             self.done.set_exception(error)
             return
@@ -109,16 +103,23 @@ class Pool:
             self._queues[ready.task.strand].put(ready)
         return job.future
 
-    def open_programs(self, programs: Mapping[Chain, Program]) -> None:
-        """Warm a runner on each thread that needs one, a thread at a time, while the others serve."""
-        self._on_each_thread(ChainStep.open, programs)
+    def open_versions(self, new: Edition, old: Edition) -> None:
+        """Set up and warm what only `new` has, a thread at a time, while the others serve."""
+        self._on_each_thread(lambda step, _: step.open(new), new, old)
 
-    def close_programs(self, programs: Mapping[Chain, Program]) -> None:
-        self._on_each_thread(ChainStep.close, programs)
+    def close_versions(self, gone: Edition, kept: Edition) -> None:
+        def close(step: VersionedStep, unit: Unit) -> None:
+            try:
+                step.close(gone.version_of(unit))
+            except Exception as error:
+                log.error("teardown failed", extra={"error": describe(error)})
 
-    def _on_each_thread(self, do: Callable[[ChainStep, Program], None], programs: Mapping[Chain, Program]) -> None:
+        self._on_each_thread(close, gone, kept)
+
+    def _on_each_thread(self, do: Callable[[VersionedStep, Unit], None], one: Edition, other: Edition) -> None:
+        """For the units that differ between two editions."""
         for strand, units in self._units.items():
-            if own := {chain: program for chain, program in programs.items() if chain in units}:
+            if own := [unit for unit in units if one.version_of(unit) is not other.version_of(unit)]:
                 self._queues[strand].put(errand := _Errand(do, own, self._counts[strand]))
                 errand.done.result()
 
@@ -166,7 +167,7 @@ class Pool:
                 started.set_exception(error)
 
     def _open_step(self, unit: Unit, resources: Resources, stack: ExitStack) -> Attempts:
-        step, book = open_step(unit, resources, self._metrics_of, stack), self._witnesses
+        step, book = VersionedStep(unit, resources, self._metrics_of, stack), self._witnesses
         return Attempts(step, None if book is None else book.setdefault(unit, Witnesses(f'node "{step.name}"')))
 
     def _follow(self, first: Ready, strand: _Strand, steps: Mapping[Unit | None, Attempts], shelf: Shelf) -> None:

@@ -1,157 +1,126 @@
-"""New versions of models and tables, made ready beside the old ones and swapped in between batches."""
+"""The running plans, made ready for new versions of their models, tables and files while the old ones serve."""
 
 import ctypes
 import gc
-import logging
-import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from itertools import takewhile
-from typing import TypeAlias
+from dataclasses import dataclass, replace
 
 from headrace.pipeline.edition import Edition
-from headrace.pipeline.engines import verify
-from headrace.pipeline.engines.chain import Call, Chain
-from headrace.pipeline.engines.model import Model
-from headrace.pipeline.folders import Version
+from headrace.pipeline.engines.chain import Chain
+from headrace.pipeline.loader import Loader
+from headrace.pipeline.nodes import Node
+from headrace.pipeline.op import Types
+from headrace.pipeline.plan import Plan, Task
 from headrace.pipeline.pool import Pool
 from headrace.pipeline.resources import Resources
-from headrace.pipeline.tables.store import StoreDown
-
-log = logging.getLogger(__name__)
-
-# Files that are still being copied change within this time.
-_SETTLE_S = 0.2
-
-_Versions: TypeAlias = Callable[[], Sequence[Hashable]]
-#: Puts a version into an edition, and returns its number.
-_Prepare: TypeAlias = Callable[[Edition, str, Hashable], str]
-
-
-class _Unsettled(Exception):
-    pass
+from headrace.pipeline.wiring import FromFile, Wiring
+from headrace.schemas.columns import ColumnType
 
 
 class Reloader:
-    def __init__(self, resources: Resources, pools: Mapping[str, Pool], chains: Sequence[Chain], threads: int) -> None:
-        """`chains` has each once for each pool that runs it."""
-        self._unreadable: dict[str, str] = {}
-        self._resources = resources
-        self._pools = pools
-        self._chains = chains
-        self._threads = threads
+    """Each workflow is wired afresh, and must come out with the edges and types that its plan has."""
+
+    def __init__(
+        self, loader: Loader, plans: Mapping[str, Plan], tasks: Sequence[Task], pools: Iterable[Pool], threads: int
+    ) -> None:
+        """`tasks` has each once for each pool that runs it."""
+        self._loader, self._resources = loader, Resources(loader)
+        self._plans, self._tasks, self._pools, self._threads = plans, tasks, list(pools), threads
+        #: Each node of the plans, as it is bound to the versions being served, and to those being tried.
+        self._served = self._tried = {node: node for plan in plans.values() for node in plan.nodes}
+        loader.on_release = self._close
 
     def reload(self) -> None:
-        """Serve the best version of each that loads. Nothing else changes what is served."""
-        resources = self._resources
-        for name, served in list(resources.shelf.edition.sources.items()):
-            self._look(name, served, partial(resources.versions_of, name), self._with_model)
-        for name, store in list(resources.stores.items()):
-            self._look(name, resources.shelf.edition.tables[name].source, store.versions, self._with_table)
-
-    def _look(self, name: str, served: Hashable, versions: _Versions, prepare: _Prepare) -> None:
-        """A folder or a store that can't be read now is looked at again next time."""
+        before = self._loader.shelf.edition
         try:
-            with suppress(_Unsettled):
-                self._update(name, served, versions, prepare)
-            self._unreadable.pop(name, None)
-        except (ValueError, StoreDown) as error:
-            if self._unreadable.get(name) != (reason := str(error)):
-                self._unreadable[name] = reason
-                log.warning("can't look for new versions", extra={"of": name, "because": reason})
+            self._loader.reload(self._prepare)
+        finally:
+            is_swapped, has_tried = self._loader.shelf.edition is not before, self._tried is not self._served
+            self._served = self._tried = self._tried if is_swapped else self._served
+            if has_tried:
+                gc.collect()
+                with suppress(AttributeError):
+                    # glibc would keep the freed weights' pages for itself.
+                    ctypes.CDLL(None).malloc_trim(0)
 
-    def _update(self, name: str, served: Hashable, versions: _Versions, prepare: _Prepare) -> None:
-        resources, found = self._resources, versions()
-        if isinstance(served, Version) and served.number in (numbers := [getattr(one, "number", 0) for one in found]):
-            # Only its removal rolls a version back. Files that replace it and don't load change nothing.
-            found = found[: numbers.index(served.number) + 1]
-        for version in takewhile(lambda one: one != served, found):
-            if (name, version) in resources.refused:
-                continue
-            time.sleep(_SETTLE_S)
-            old, new = resources.shelf.edition, resources.shelf.edition.successor()
-            try:
-                _require_unchanged(version, versions)
-                number = prepare(new, name, version)
-                _require_unchanged(version, versions)
-            except Exception as error:
-                self._retire(new, old)
-                if isinstance(error, StoreDown | _Unsettled):
-                    raise
-                resources.refuse(name, version, error)
-                continue
-            with resources.shelf.lock:
-                resources.shelf.edition = new
-            old.wait_until_unused()
-            self._retire(old, new)
-            log.info("serving a new version", extra={"of": name, "version": number})
-            return
-
-    def _with_model(self, edition: Edition, name: str, version: Hashable) -> str:
-        assert isinstance(version, Version)
-        resources, before = self._resources, dict(edition.programs)
-        old, model = edition.models[name], resources.open_model(name, version)
-        edition.models[name], edition.sources[name] = model, version
-        if name in edition.sessions:
-            if model.inputs != old.inputs or not model.outputs.keys() >= old.outputs.keys():
+    def _prepare(self) -> list[Chain]:
+        backends, old, new = self._loader.backends, self._loader.shelf.edition, self._loader.shelf.for_batch()
+        for name in old.sessions:
+            model, served = new.models[name], old.models[name]
+            if model.inputs != served.inputs or not model.outputs.keys() >= served.outputs.keys():
                 raise ValueError("its inputs or outputs differ from those of the version being served")
-            edition.sessions[name] = resources.backends.cpu.session(model)
-        users = [chain for chain in self._chains if any(call.model is old for call in before[chain].chain.calls)]
-        chains = {chain: self._rebuilt(before[chain].chain, old, model) for chain in users}
-        programs = resources.backends.prepare([chains[chain] for chain in users], self._threads)
-        for chain, rebuilt in chains.items():
-            edition.programs[chain] = programs[rebuilt]
-            problem = verify.trouble(programs[rebuilt])
-            # Some models can't take generated inputs at all.
-            if problem and not verify.trouble(before[chain]):
-                raise ValueError(f"on generated inputs, {problem}")
-        for pool in self._pools.values():
-            pool.open_programs({chain: edition.programs[chain] for chain in chains})
-        return model.version
+            new.sessions[name] = backends.cpu.session(model)
+        self._tried = {}
+        for name, plan in self._plans.items():
+            self._tried |= self._rewired(name, plan)
+        new.programs, new.nodes = dict(old.programs), dict(old.nodes)
+        chains: dict[Chain, Chain] = {}
+        for task in self._tasks:
+            pairs = [(self._served[one.node], self._tried[one.node]) for one in task.vertices if one.node]
+            if isinstance(task.unit, Chain) and any(before is not after for before, after in pairs):
+                chains[task.unit] = self._rebuilt(task.unit, [after for _, after in pairs])
+            elif isinstance(task.unit, Node) and pairs[0][0].uses is not pairs[0][1].uses:
+                new.nodes[task.unit] = replace(pairs[0][1], reads=task.unit.reads)
+        rebuilt = [chains[task.unit] for task in self._tasks if isinstance(task.unit, Chain) and task.unit in chains]
+        programs = backends.prepare(rebuilt, self._threads)
+        new.programs |= {chain: programs[own] for chain, own in chains.items()}
+        for pool in self._pools:
+            pool.open_versions(new, old)
+        return [program.chain for program in new.programs.values()]
 
-    def _rebuilt(self, chain: Chain, old: Model, model: Model) -> Chain:
-        needed = {*chain.outputs, *(ref for call in chain.calls for ref in call.reads.values())}
+    def _rewired(self, name: str, plan: Plan) -> dict[Node, Node]:
+        served = {node.name: self._served[node] for node in plan.nodes}
+        binder = _Rebinder({node.op_name: node.op for node in plan.nodes}, self._resources, served)
+        wiring = Wiring(plan.wiring.spec, self._resources.service.source, ("workflows", name), binder)
+        bound = {node.name: node for node in wiring.nodes}
+        for node in plan.nodes:
+            if dict(bound[node.name].reads) != dict(node.reads):
+                raise ValueError(f"it takes {', '.join(bound[node.name].reads)}, not {', '.join(node.reads)}")
+        read = (ref for vertex in plan.wiring.vertices.values() for ref in (*vertex.reads.values(), vertex.when))
+        for ref in filter(None, (*read, *plan.outputs.values())):
+            if _form(after := wiring.type_at(ref)) != _form(before := plan.wiring.type_at(ref)):
+                raise ValueError(f"{ref} would be {after}, not {before}")
+        return {node: bound[node.name] for node in plan.nodes}
 
-        def rebound(call: Call) -> Call:
-            if model.inputs.keys() != old.inputs.keys():
-                raise ValueError(f"it takes {', '.join(model.inputs)}, not {', '.join(old.inputs)}")
-            _, gives = model.bind(call.takes, call.reads, call.node)
-            for output, kind in call.gives.items():
-                if call.writes[output] in needed and gives.get(output) != kind:
-                    raise ValueError(f'its output "{output}" is {gives.get(output, "missing")}, not {kind}')
-            return replace(call, model=model, gives=gives)
+    def _rebuilt(self, chain: Chain, nodes: Sequence[Node]) -> Chain:
+        rebuilt = replace(chain, calls=[])
+        for before, node in zip(chain.calls, nodes, strict=True):
+            assert node.call
+            call = replace(node.call, reads=before.reads)
+            if call.model.version and self._loader.backends.place(call.model) != chain.backend:
+                raise ValueError("it needs another backend than the version being served")
+            if not rebuilt.admits(call):
+                raise ValueError(f'node "{call.node}" could no longer run in one piece with the nodes before it')
+            rebuilt.calls.append(call)
+        rebuilt.outputs = [ref for ref in chain.outputs if ref in rebuilt.types]
+        rebuilt.require_right_in_half()
+        return rebuilt
 
-        if self._resources.backends.place(model) != chain.backend:
-            raise ValueError("it needs another backend than the version being served")
-        return replace(chain, calls=[rebound(call) if call.model is old else call for call in chain.calls])
-
-    def _with_table(self, edition: Edition, name: str, version: Hashable) -> str:
-        old = edition.tables[name].info
-        edition.tables[name] = table = self._resources.open_table(name, self._resources.stores[name], version)
-        if old and (new := table.info) and (old.ids, old.width) != (new.ids, new.width):
-            raise ValueError(f"it has {new.ids} ids and {new.width} values a row, not {old.ids} ids and {old.width}")
-        return table.version
-
-    def _retire(self, gone: Edition, kept: Edition) -> None:
-        """Free all that only `gone` has."""
-        for pool in self._pools.values():
-            pool.close_programs({chain: one for chain, one in gone.programs.items() if one is not kept.programs[chain]})
-        for name, table in gone.tables.items():
-            if table is not kept.tables[name]:
-                table.reader.close()
-        for held in (gone.programs, gone.sessions, gone.tables, gone.models):
-            held.clear()
-        self._resources.backends.keep_only(kept.programs.values(), kept.models.values())
-        gc.collect()
-        with suppress(AttributeError):
-            # glibc would keep the freed weights' pages for itself.
-            ctypes.CDLL(None).malloc_trim(0)
+    def _close(self, gone: Edition, kept: Edition) -> None:
+        for pool in self._pools:
+            pool.close_versions(gone, kept)
 
 
-def _require_unchanged(version: Hashable, versions: _Versions) -> None:
-    with suppress(ValueError):
-        if version in versions():
-            return
-    raise _Unsettled
+@dataclass
+class _Rebinder(FromFile):
+    """A node that nothing has changed for is left as it is. One keeps its `uses` while its instances can stay."""
+
+    served: Mapping[str, Node]
+
+    def bind(self, node: Node, inputs: Types) -> Node:
+        before, shelf = self.served[node.name], self.resources.shelf
+        # A user's op may read a file of its own only once, so it is set up again only for a model's files.
+        files = {
+            source: stamp for source, stamp in before.uses.files.items() if node.op.is_built_in() or "://" in source
+        }
+        if any(self.resources.stamp(source) not in (stamp, None) for source, stamp in files.items()):
+            return super().bind(node, inputs)
+        name = before.call.model.name if before.call and before.call.model.version else ""
+        if inputs == before.inputs and shelf.for_batch().models.get(name) is shelf.edition.models.get(name):
+            return before
+        return replace(super().bind(node, inputs), uses=before.uses, common=before.common)
+
+
+def _form(kind: ColumnType | None) -> object:
+    return kind and (kind.dtype, kind.shape)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+from headrace.pipeline.engines.cache import Cache
 from headrace.schemas.errors import HeadraceError
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,41 @@ class File:
             return _local(self.path.parent / name)
         return _from_hub(self.repository, PurePosixPath(self.path_in_repository).parent / name, self.version)
 
+    def optional_sibling(self, name: str, cache: Cache) -> "File | None":
+        """Hugging Face's own libraries, too, go on without such a file where the Hub is out of reach."""
+        if self.repository is None:
+            return self.sibling(name) if (self.path.parent / name).is_file() else None
+
+        def exists() -> bool:
+            try:
+                return bool(self.sibling(name))
+            except ValueError:
+                return False
+
+        try:
+            # A commit's files never change, and a restart must not need the network to learn that one is absent.
+            key = [self.repository, self.version, self.path_in_repository, name]
+            return self.sibling(name) if cache.finding("hub", key, bool, exists) else None
+        except DownloadError as error:
+            log.warning("going on without a file that may not exist", extra={"because": str(error)})
+            return None
+
+    def in_version(self, name: str) -> "File":
+        """A file in this model's folder, or for the Hub, in its repository. Raises `ValueError` if there is none."""
+        if self.repository is None:
+            return _local(self.path.parent / name)
+        return _from_hub(self.repository, PurePosixPath(name), self.version)
+
+
+def in_model(source: str) -> tuple[str, str] | None:
+    """The model and the file that a `model://` address names."""
+    if not source.startswith("model://"):
+        return None
+    name, _, path = source.removeprefix("model://").partition("/")
+    if not path or path.startswith("/") or ".." in PurePosixPath(path).parts:
+        raise ValueError("expected model://NAME/FILE, with a file inside that model's folder")
+    return name, path
+
 
 def locate(source: str, folder: Path) -> File:
     """Raises `ValueError` for a file that does not exist, and `DownloadError` for one out of reach."""
@@ -36,7 +72,7 @@ def locate(source: str, folder: Path) -> File:
         return _local(folder / source)
     if match := re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?/(.+)", source):
         return _from_hub(match[1], PurePosixPath(match[3]), match[2] and unquote(match[2]))
-    raise ValueError("expected a path, hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH")
+    raise ValueError("expected a path, hf://OWNER/REPO/PATH, hf://OWNER/REPO@REVISION/PATH or model://NAME/FILE")
 
 
 def _local(path: Path) -> File:
@@ -51,6 +87,7 @@ def _from_hub(repository: str, name: PurePosixPath, revision: str | None) -> Fil
     address = f"hf://{repository}/{name}"
     # A copy on disk is used without asking the Hub, so a restart needs no network.
     found = try_to_load_from_cache(repository, str(name), revision=revision)
+    absent = ValueError(f"the Hub has no {address}; for a private one, set HF_TOKEN")
     if not isinstance(found, str):
         log.info("downloading", extra={"source": address})
         try:
@@ -58,8 +95,11 @@ def _from_hub(repository: str, name: PurePosixPath, revision: str | None) -> Fil
         except errors.RevisionNotFoundError:
             raise ValueError(f"{repository} has no revision {revision}") from None
         except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError):
-            raise ValueError(f"the Hub has no {address}; for a private one, set HF_TOKEN") from None
+            raise absent from None
         except Exception as error:
+            # A mirror may say so without the Hub's own headers.
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) in (403, 404):
+                raise absent from None
             raise DownloadError(
                 f"could not download {address} ({type(error.__cause__ or error).__name__}). Check that this "
                 "machine reaches huggingface.co and has disk space, set HF_ENDPOINT to a mirror, or copy "

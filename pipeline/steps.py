@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from headrace.pipeline.edition import Edition
 from headrace.pipeline.engines.chain import Chain
 from headrace.pipeline.engines.engine import Program, Runner
 from headrace.pipeline.engines.onnx_runtime import CpuProgram
@@ -18,7 +19,7 @@ from headrace.pipeline.nodes import Node
 from headrace.pipeline.op import Batch, EngineOp
 from headrace.pipeline.op_metrics import NodeMetrics
 from headrace.pipeline.plugins import describe
-from headrace.pipeline.resources import Resources, Shelf
+from headrace.pipeline.resources import Resources
 from headrace.pipeline.wiring import MUTATED
 from headrace.schemas.columns import Column, Columns, ColumnType, Windows, type_of
 from headrace.schemas.errors import Failure, HeadraceError
@@ -30,9 +31,6 @@ class OpTimedOut(Exception):
 
 
 class Step(Protocol):
-    #: The node to blame for an exception that names none.
-    name: str
-
     @property
     def progress(self) -> int:
         """Changes as a long call gets on."""
@@ -48,16 +46,53 @@ class Step(Protocol):
         """Adds to `rejected` count even if it then raises."""
 
 
-def open_step(
-    unit: Node | Chain, resources: Resources, metrics_of: Callable[[str], NodeMetrics], stack: ExitStack
-) -> Step:
-    if isinstance(unit, Chain):
-        return ChainStep(unit, resources.shelf, stack)
-    own = resources.noting(unit.uses, metrics_of(unit.name))
-    try:
-        return (LateStep if issubclass(unit.op, EngineOp) else HostStep)(unit, own, stack)
-    except Exception as error:
-        raise HeadraceError(f'node "{unit.name}" failed in setup: {describe(error)}') from error
+class VersionedStep:
+    """A unit on one thread. Around a reload it has a step for each of two versions, and runs the batch's."""
+
+    def __init__(
+        self, unit: Node | Chain, resources: Resources, metrics_of: Callable[[str], NodeMetrics], stack: ExitStack
+    ) -> None:
+        #: The node to blame for an exception that names none.
+        self.name = unit.calls[0].node if isinstance(unit, Chain) else unit.name
+        self._unit, self._resources, self._metrics_of = unit, resources, metrics_of
+        self._steps: dict[object, tuple[Step, ExitStack]] = {}
+        stack.callback(lambda: list(map(self.close, list(self._steps))))
+        self.open(resources.shelf.edition)
+        #: The one that ran last.
+        self.latest: Step | None = None
+
+    def open(self, edition: Edition) -> None:
+        version = edition.version_of(self._unit)
+        with ExitStack() as stack, self._resources.shelf.pinning(edition):
+            step = self._open_node(version, stack) if isinstance(version, Node) else ChainStep(version, stack)
+            self._steps[version] = step, stack.pop_all()
+
+    def close(self, version: object) -> None:
+        if version in self._steps:
+            self.latest = None
+            self._steps.pop(version)[1].close()
+
+    @property
+    def progress(self) -> int:
+        return step.progress if (step := self.latest) else 0
+
+    def run(
+        self,
+        columns: Columns,
+        rows: int,
+        rejected: dict[int, Failure],
+        ops: list[OpTiming],
+        only: frozenset[str] | None,
+    ) -> Columns:
+        self.latest = step = self._steps[self._resources.shelf.for_batch().version_of(self._unit)][0]
+        return step.run(columns, rows, rejected, ops, only)
+
+    def _open_node(self, node: Node, stack: ExitStack) -> Step:
+        own = self._resources.noting(node.uses, self._metrics_of(node.name))
+        try:
+            return (LateStep if issubclass(node.op, EngineOp) else HostStep)(node, own, stack)
+        except Exception as error:
+            raise HeadraceError(f'node "{node.name}" failed in setup: {describe(error)}') from error
 
 
 class HostStep:
@@ -66,7 +101,6 @@ class HostStep:
     progress = 0
 
     def __init__(self, node: Node, resources: Resources, stack: ExitStack) -> None:
-        self.name = node.name
         self.node = node
         self.op = op = node.new_op()
         self._loop = stack.enter_context(asyncio.Runner()) if node.is_async else None
@@ -160,33 +194,27 @@ def _run_pieces(
     rejected.update(batch.misfits())
     if rejected:
         raise ValueError("some rows do not fit the engines")
-    ops += runner.run(batch.cut(program.capacity, program.slack))
+    pieces = batch.cut(program.capacity, program.slack)
+    for call in (one for one in batch.calls if one.verdict.ids):
+        for piece in pieces:
+            rejected.update(piece.stray_ids(call))
+    if rejected:
+        raise ValueError("some rows hold ids outside a model's tables")
+    ops += runner.run(pieces)
     rejected.update(batch.overflows())
     return batch.outputs()
 
 
 class ChainStep:
-    """Engine nodes, run piece by piece. Around a reload it has a runner for each of two versions."""
+    """Engine nodes, run piece by piece."""
 
-    def __init__(self, chain: Chain, shelf: Shelf, stack: ExitStack) -> None:
-        self.name = chain.calls[0].node
-        self._chain = self._running = chain
-        self._shelf = shelf
-        self._runners: dict[Program, tuple[Runner, ExitStack]] = {}
-        stack.callback(lambda: list(map(self.close, list(self._runners))))
-        self.open(shelf.edition.programs[chain])
-
-    def open(self, program: Program) -> None:
-        with ExitStack() as stack:
-            self._runners[program] = program.open(stack), stack.pop_all()
-
-    def close(self, program: Program) -> None:
-        if program in self._runners:
-            self._runners.pop(program)[1].close()
+    def __init__(self, program: Program, stack: ExitStack) -> None:
+        self._program = program
+        self._runner = program.open(stack)
 
     @property
     def progress(self) -> int:
-        return self._running.stored
+        return self._program.chain.stored
 
     def run(
         self,
@@ -196,9 +224,7 @@ class ChainStep:
         ops: list[OpTiming],
         only: frozenset[str] | None,
     ) -> Columns:
-        program = self._shelf.for_batch().programs[self._chain]
-        self._running = program.chain
-        return _run_pieces(program, self._runners[program][0], Rows(program.chain, columns, rows, only), rejected, ops)
+        return _run_pieces(self._program, self._runner, Rows(self._program.chain, columns, rows, only), rejected, ops)
 
 
 class LateStep:
@@ -208,7 +234,6 @@ class LateStep:
     progress = 0
 
     def __init__(self, node: Node, resources: Resources, stack: ExitStack) -> None:
-        self.name = node.name
         self._node = node
         self._resources = resources
         self._compiled: dict[tuple[ColumnType, ...], CpuProgram] = {}

@@ -14,7 +14,7 @@ from headrace.schemas.columns import Columns, take, type_of
 _MAX_BYTES = 16 << 10
 
 
-def summarise(task: Task, step: Step, rows: RowSet, made: Columns, span: range) -> dict[str, Any]:
+def summarise(task: Task, step: Step | None, rows: RowSet, made: Columns, span: range) -> dict[str, Any]:
     own = np.arange(*rows.owners.searchsorted([span.start, span.stop]))
     if not len(own):
         return {}

@@ -109,8 +109,8 @@ class Wiring:
         node, _, output = ref.partition(".")
         if output not in (gives := self.vertices[node].gives):
             reader = self.vertices[node].node
-            if reader and reader.call and output in reader.call.model.unreadable:
-                raise ValueError(f'reads "{ref}", but only tensors of numbers can be read; try top_k and labels')
+            if reader and output in reader.withheld:
+                raise ValueError(f'can\'t read "{ref}": {reader.withheld[output]}')
             if not output:
                 raise ValueError(f'"{ref}" is a node; name one of its outputs, as in {ref}.{next(iter(gives), "y")}')
             hint = suggest(ref, [f"{node}.{name}" for name in gives if not name.startswith(MUTATED)])
@@ -174,12 +174,16 @@ class Wiring:
         if node not in self.vertices:
             raise ValueError(f"name the input that takes it, as in {{{wanted[0] if wanted else 'x'}: {node}}}")
         has = [name for name in self.vertices[node].gives if not name.startswith(MUTATED)]
+        maker = self.vertices[node].node
         for name in wanted or ():
             if name not in has and name not in named:
+                if maker and name in maker.withheld:
+                    raise ValueError(f'can\'t read "{node}.{name}": {maker.withheld[name]}')
                 raise ValueError(
                     f'needs "{name}", but "{node}" has only {", ".join(has)}; write reads: {{{name}: {node}.OUTPUT}}'
                 )
-        offered = [*wanted, *(name for name in optional if name in has)] if wanted else has
+        unasked = [name for name in has if not (maker and name in maker.op.optional_outputs)]
+        offered = [*wanted, *(name for name in optional if name in has)] if wanted else unasked
         if not (edges := [name for name in offered if name not in named]) and not named:
             raise ValueError(f'"{node}" has no outputs')
         return {name: f"{node}.{name}" for name in edges}

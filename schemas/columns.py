@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, TypeAlias
 
@@ -20,6 +20,16 @@ NUMERIC_DTYPES = (
 
 
 @dataclass(frozen=True)
+class Examples:
+    """Realistic rows of a column, on which the models that read it are examined."""
+
+    #: Stands for all that the rows depend on.
+    key: str
+    #: Gives a row for each of these lengths. Columns of one node agree, row by row.
+    make: Callable[[Sequence[int]], list[Array]] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class ColumnType:
     """What one row of a column holds. In `shape`, -1 stands for the one length that varies."""
 
@@ -33,6 +43,9 @@ class ColumnType:
     padding: int = 0
     #: Valid integers lie in `range(bound)`. Generated inputs stay within it.
     bound: int | None = None
+    #: Its model's own library pads it on the left.
+    pads_left: bool = False
+    examples: Examples | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
@@ -55,7 +68,7 @@ class ColumnType:
         return tuple(length if size == -1 else size for size in self.shape)
 
     def row_bytes(self, length: int = 1) -> int:
-        return math.prod(self.shape_at(length)) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape_at(length)) * np.dtype(self.dtype if self.numeric else object).itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}" if self.shape else self.dtype

@@ -22,6 +22,7 @@ class Service:
         self.name = self.file.name
         self.endpoints = {name: read_endpoint(name, self.file, source) for name in self.file.endpoints}
         self._check_topics()
+        self._check_together()
 
     @classmethod
     def from_file(cls, path: str | PathLike[str], for_client: bool = False) -> Self:
@@ -43,7 +44,7 @@ class Service:
     def from_dict(cls, data: Mapping[str, object]) -> Self:
         return cls(data, Source("<service>", Path.cwd()))
 
-    def with_worker(self, **options: int | None) -> Self:
+    def with_worker(self, **options: int | str | None) -> Self:
         """Takes a command's options, of which None leaves the file's setting."""
         given = {name: value for name, value in options.items() if value is not None}
         return self._with(worker=self.file.worker.model_copy(update=given)) if given else self
@@ -70,6 +71,20 @@ class Service:
         if name not in self.endpoints:
             raise self.source.error(("endpoints",), f'no endpoint "{name}"; {suggest(name, self.endpoints)}')
         return self.endpoints[name]
+
+    def _check_together(self) -> None:
+        models, tables, seen = self.file.models, self.file.tables, set[str]()
+        for at, name in ((at, name) for at, names in enumerate(self.file.together) for name in names):
+            with self.source.blame(("together", at), "together"):
+                if name not in models and name not in tables:
+                    raise ValueError(f'no model or table "{name}"; {suggest(name, [*models, *tables])}')
+                if name in models and name in tables:
+                    raise ValueError(f'"{name}" is both a model and a table; rename one')
+                if name in tables and tables[name].plain:
+                    raise ValueError(f'table "{name}" is plain, and so has no versions')
+                if name in seen:
+                    raise ValueError(f'"{name}" is listed twice; put all that go with it in one list')
+            seen.add(name)
 
     def _check_topics(self) -> None:
         uses: dict[str, tuple[str, str]] = {}

@@ -94,7 +94,7 @@ class WorkerSpec(Section):
     gpu: Annotated[int, Field(ge=0)] = 0
     """The index of the GPU to use."""
     plan_cache: str | None = None
-    """The folder of built engines. The default is ~/.cache/headrace/plans."""
+    """The folder of built engines, and of what examining each model found. The default is ~/.cache/headrace/plans."""
     max_waiting_bytes: Annotated[int, Field(ge=1 << 16)] = 32 << 20
     """Memory for requests that are fetched and not yet in a batch."""
     drain_timeout_s: Annotated[float, Field(gt=0, le=240)] = 25
@@ -255,6 +255,8 @@ class ServiceFile(Section):
     """Python files beside the service file, or module names, that register ops."""
     models: dict[Name, ModelSpec] = {}
     tables: dict[Name, TableSpec] = {}
+    together: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
+    """Lists of models and tables, such as [[ranker, features]]. Those in one list are served only at equal versions."""
     cache: CacheSpec | None = None
     """Keeps rows' results, and answers equal rows from them."""
     workflows: dict[Name, WorkflowSpec] = Field(min_length=1)

@@ -149,7 +149,7 @@ def _read_mapping(loader: yaml.SafeLoader, node: yaml.MappingNode, where: Where,
 
 
 def _is_for_workers(where: Where) -> bool:
-    sections = ("models", "plugins", "worker", "tables", "cache", "schema_registry")
+    sections = ("models", "plugins", "worker", "tables", "together", "cache", "schema_registry")
     return (len(where) == 1 and where[0] in sections) or where[::2] == ("workflows", "nodes", "config")
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal, Self, TypeAlias, get_args
 
 from headrace.pipeline.engines import verify
+from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.engines.chain import Chain
 from headrace.pipeline.engines.engine import Program
 from headrace.pipeline.engines.gpu.backend import TensorRT
@@ -30,10 +31,14 @@ log = logging.getLogger(__name__)
 class Backends:
     """The GPU is opened only when a chain is loaded onto it, or a plan read."""
 
-    def __init__(self, service: Service, choice: BackendChoice) -> None:
+    def __init__(self, service: Service, choice: BackendChoice, judges_fp16: bool = False) -> None:
+        """With `judges_fp16`, it does so even for models that it would run on the CPU."""
         if choice not in get_args(BackendChoice):
             raise ServiceError(f'no backend "{choice}"; {suggest(choice, get_args(BackendChoice))}')
         self._service = service
+        self._judges_fp16 = judges_fp16
+        self._said: set[tuple[str, ...]] = set()
+        self.cache = Cache.of(service)
         self._stack = ExitStack()
         self.cpu = self._stack.enter_context(OnnxRuntime())
         #: Why `auto` did not take TensorRT.
@@ -44,7 +49,7 @@ class Backends:
 
     @cached_property
     def gpu(self) -> TensorRT:
-        return self._stack.enter_context(TensorRT(self._service))
+        return self._stack.enter_context(TensorRT(self._service, self.cache))
 
     @property
     def device(self) -> Device | None:
@@ -55,10 +60,14 @@ class Backends:
         if not isinstance(model, OnnxModel):
             return "tensorrt"
         if model.needs_cpu and not model.spec.backend and self.default == "tensorrt":
-            because = "TensorRT has no ai.onnx.ml operators"
-            log.info("using ONNX Runtime on the CPU", extra={"model": model.name, "because": because})
+            self._say_once("using ONNX Runtime on the CPU", model, because=model.needs_cpu)
             return "onnxruntime"
         return model.spec.backend or self.default
+
+    def wants_half(self, model: Model) -> bool:
+        if model.spec.precision != "fp16" or model.spec.backend == "onnxruntime" or model.needs_cpu:
+            return False
+        return self._judges_fp16 or self.place(model) == "tensorrt"
 
     def read_plan(self, name: str, spec: ModelSpec, file: File) -> Model:
         if spec.backend == "onnxruntime" or spec.precision:
@@ -72,6 +81,8 @@ class Backends:
         """Load chains, each listed once for each pool that runs it.
 
         Those on the GPU must fit it, and agree with ONNX Runtime."""
+        for call, way, because in (slower for chain in chains for slower in chain.slower_ways()):
+            self._say_once("a model runs in a slower way", call.model, way=way, because=because)
         programs = {chain: self.load(chain) for chain in dict.fromkeys(chains)}
         on_gpu = [program for program in map(programs.get, chains) if isinstance(program, GpuProgram)]
         if on_gpu:
@@ -85,6 +96,11 @@ class Backends:
         if self.device:
             loaded = {engine for one in programs if isinstance(one, GpuProgram) for engine in one.engines.values()}
             self.gpu.keep_only(loaded | {model.engine for model in models if isinstance(model, PlanModel)})
+
+    def _say_once(self, event: str, model: Model, **facts: str) -> None:
+        if (said := (event, model.name, model.version, *facts.values())) not in self._said:
+            self._said.add(said)
+            log.info(event, extra={"model": model.name, "version": model.version, **facts})
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""Built plans on disk, safe for several workers to share."""
+"""Built plans and models' verdicts on disk, safe for several workers to share."""
 
 import hashlib
 import json
@@ -9,34 +9,38 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 from filelock import FileLock
 
 from headrace.schemas.service import Service
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Entry:
-    """`NAME-KEY.plan`, a plain TensorRT plan, beside `NAME-KEY.sha256`, its digest."""
+    """A file such as `NAME-KEY.plan`, a plain TensorRT plan, beside `NAME-KEY.sha256`, its digest."""
 
     path: Path
     build: Callable[[], bytes]
 
     def read(self) -> bytes | None:
-        """None where the plan is missing or damaged."""
+        """None where the file is missing or damaged."""
         try:
-            plan = self.path.read_bytes()
+            content = self.path.read_bytes()
             digest = self.path.with_suffix(".sha256").read_bytes()
         except OSError:
             return None
-        return plan if digest == _digest(plan) else None
+        return content if digest == _digest(content) else None
 
     def get(self, refused: bytes | None = None) -> bytes:
-        """The plan, built if need be. `refused` is a copy that TensorRT would not load."""
-        if (plan := self.read()) and plan != refused:
-            return plan
+        """The content, built if need be. `refused` is a copy that TensorRT would not load."""
+        if (content := self.read()) and content != refused:
+            return content
         with ExitStack() as stack:
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,15 +48,17 @@ class Entry:
                 stack.enter_context(FileLock(self.path.with_suffix(".lock")))
             except OSError as error:
                 log.warning("can't lock the plan cache", extra={"error": str(error)})
-            if (plan := self.read()) and plan != refused:
-                return plan
-            plan = self.build()
+            if (content := self.read()) and content != refused:
+                return content
+            content = self.build()
             try:
-                _replace(self.path, plan)
-                _replace(self.path.with_suffix(".sha256"), _digest(plan))
+                _replace(self.path, content)
+                _replace(self.path.with_suffix(".sha256"), _digest(content))
             except OSError as error:
-                log.warning("can't save the plan, so each start will build it", extra={"error": str(error)})
-            return plan
+                log.warning(
+                    "can't write to the plan cache, so each start repeats this work", extra={"error": str(error)}
+                )
+            return content
 
 
 class Cache:
@@ -65,9 +71,15 @@ class Cache:
             return cls(service.source.folder / Path(folder).expanduser())
         return cls(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace" / "plans")
 
-    def entry(self, name: str, key: object, build: Callable[[], bytes]) -> Entry:
-        """`key` holds all that the plan depends on, so a stale plan is never found."""
-        return Entry(self.folder / f"{name}-{_digest(json.dumps(key).encode()).decode()[:24]}.plan", build)
+    def entry(self, name: str, key: object, build: Callable[[], bytes], suffix: str = "plan") -> Entry:
+        """`key` holds all that the content depends on, so a stale one is never found."""
+        digest = _digest(json.dumps(key, default=repr).encode()).decode()
+        return Entry(self.folder / f"{name}-{digest[:24]}.{suffix}", build)
+
+    def finding(self, name: str, key: object, kind: type[T], find: Callable[[], T]) -> T:
+        """What `find` gives, kept as JSON."""
+        entry = self.entry(name, [kind.__name__, key], lambda: msgspec.json.encode(find()), "json")
+        return msgspec.json.decode(entry.get(), type=kind)
 
 
 def _digest(content: bytes) -> bytes:

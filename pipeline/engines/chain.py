@@ -1,11 +1,16 @@
 """A chain: engine nodes that run together on each piece, keeping their tensors on the backend."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from headrace.pipeline.engines.examination.ids import open_id_check
+from headrace.pipeline.engines.fp16.judging import Half
 from headrace.pipeline.engines.model import Model
-from headrace.schemas.columns import ColumnType
+from headrace.pipeline.engines.verdict import Output, Side, Verdict
+from headrace.schemas.columns import Array, ColumnType
+from headrace.schemas.errors import ServiceError
 from headrace.schemas.service_file import BackendName
 
 
@@ -16,12 +21,15 @@ class Call:
     node: str
     op: str
     stage: int
+    #: With rows first in all that it takes and gives.
     model: Model
     reads: Mapping[str, str]
     takes: Mapping[str, ColumnType]
     gives: Mapping[str, ColumnType]
-    per_position: bool
+    verdict: Verdict
     tied: Sequence[str]
+    #: Set where it runs in fp16.
+    half: Half | None = None
 
     @cached_property
     def writes(self) -> dict[str, str]:
@@ -32,11 +40,14 @@ class Call:
         return {kind.lengths for kind in self.takes.values() if kind.varies}
 
     @property
-    def tolerates_padding(self) -> bool:
-        """Whether padding can neither change its answers nor stay in them."""
-        masked = len(self.lengths) == 1 and any(kind.is_mask for kind in self.takes.values())
-        trimmable = all(kind.lengths in self.lengths for kind in self.gives.values() if kind.varies)
-        return not self.lengths or ((masked or self.per_position) and trimmable)
+    def read_on_host(self) -> list[str]:
+        """The inputs whose values decide which rows run, or which run together."""
+        return [*self.verdict.feeding.settings, *(self.verdict.ids.inputs if self.verdict.ids else ())]
+
+    @cached_property
+    def check_ids(self) -> Callable[[Mapping[str, Array]], str | None]:
+        assert self.verdict.ids
+        return open_id_check(self.verdict.ids)
 
 
 @dataclass(eq=False)
@@ -57,10 +68,13 @@ class Chain:
         if not self.calls:
             return True
         lengths = {label for member in self.calls for label in member.lengths}
+        made = {ref for member in self.calls for ref in member.writes.values()}
+        if not made.isdisjoint(map(call.reads.__getitem__, call.read_on_host)):
+            return False
         takes = {member.reads[name]: kind for member in self.calls for name, kind in member.takes.items()}
         if any(takes.get(call.reads[name], kind) != kind for name, kind in call.takes.items()):
             return False
-        follows = any(ref in member.writes.values() for member in self.calls for ref in call.reads.values())
+        follows = not made.isdisjoint(call.reads.values())
         return call.lengths <= lengths if call.lengths else follows or not lengths
 
     @cached_property
@@ -82,14 +96,34 @@ class Chain:
         return {label for call in self.calls for label in call.lengths}
 
     @cached_property
+    def needed(self) -> dict[Call, dict[str, Output]]:
+        """Of each node, the outputs that something reads, or else all. Only those decide how it may be run."""
+        read = {*self.outputs, *(ref for call in self.calls for ref in call.reads.values())}
+        return {
+            call: {name: one for name, one in call.verdict.outputs.items() if call.writes.get(name) in read}
+            or {name: call.verdict.outputs[name] for name in call.gives}
+            for call in self.calls
+        }
+
+    @cached_property
+    def side(self) -> Side | None:
+        """Where rows are padded. With none, each piece holds rows of equal length."""
+        allowed = [one.sides for call in self.calls if call.lengths for one in self.needed[call].values()]
+        return next((side for own in allowed[:1] for side in own if all(side in sides for sides in allowed)), None)
+
+    @property
     def padded(self) -> bool:
-        """If not, each piece holds rows of equal length."""
-        return bool(self.lengths) and all(call.tolerates_padding for call in self.calls)
+        return self.side is not None
+
+    @cached_property
+    def settings(self) -> list[str]:
+        """The inputs on which all rows of a piece must agree."""
+        return sorted({call.reads[name] for call in self.calls for name in call.verdict.feeding.settings})
 
     @cached_property
     def max_length(self) -> int | None:
         limits = [self.types[ref].max_length for ref in self.inputs if self.types[ref].varies]
-        limits += [call.model.max_length for call in self.calls if call.lengths]
+        limits += [one for call in self.calls if call.lengths for one in (call.model.max_length, call.verdict.longest)]
         return min(filter(None, limits), default=None)
 
     @cached_property
@@ -97,8 +131,16 @@ class Chain:
         return max((call.model.spec.min_length for call in self.calls if call.lengths), default=1)
 
     @cached_property
+    def shortest_piece(self) -> int:
+        """Padding brings shorter rows up to this."""
+        return max(call.verdict.shortest for call in self.calls) if self.padded else 0
+
+    @cached_property
     def max_rows(self) -> int | None:
-        return min(filter(None, (call.model.max_rows for call in self.calls)), default=None)
+        if not all(one.batches for own in self.needed.values() for one in own.values()):
+            return 1
+        limits = (one for call in self.calls for one in (call.model.spec.max_rows, call.verdict.feeding.fixed_rows))
+        return min(filter(None, limits), default=None)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -107,7 +149,44 @@ class Chain:
 
     @cached_property
     def half_precision(self) -> bool:
-        return self.backend == "tensorrt" and any(call.model.spec.precision == "fp16" for call in self.calls)
+        return self.backend == "tensorrt" and any(call.half for call in self.calls)
+
+    def slower_ways(self) -> Iterator[tuple[Call, str, str]]:
+        """Each model that keeps it from the fastest way, with the way that it runs in, and why."""
+        for call in (one for one in self.calls if one.model.version):
+            outputs = self.needed[call].values()
+            if because := next((one.because for one in outputs if not one.batches), None):
+                yield call, "one row at a time", because
+            elif call.lengths and not self.padded and self.max_rows != 1:
+                otherwise = "the nodes that run with it can't all be padded on one side"
+                yield (
+                    call,
+                    "only with rows of equal length",
+                    next((one.because for one in outputs if one.because), otherwise),
+                )
+
+    def doubts(self) -> Iterator[tuple[Call, str]]:
+        """Each model that gave no finite answer for example rows."""
+        for call, outputs in self.needed.items():
+            for name in (name for name, output in outputs.items() if not output.finite):
+                yield call, f'on example rows, model "{call.model.name}" fails, or "{name}" holds NaN or infinity'
+
+    def half_errors(self) -> Iterator[tuple[Call, str, float]]:
+        """Each model in fp16, with its worst output and that one's error."""
+        for call in self.calls:
+            if call.half:
+                errors = {name: call.half.errors[name] for name in self.needed[call]}
+                known = {name: math.inf if error is None else error for name, error in errors.items()}
+                yield call, *max(known.items(), key=lambda item: item[1])
+
+    def require_right_in_half(self) -> None:
+        for call, output, error in self.half_errors():
+            if error > (tolerance := call.model.spec.tolerance):
+                problem = f"is {error:.2g} off, past its tolerance {tolerance}" if error < math.inf else "overflows"
+                raise ServiceError(
+                    f'model "{call.model.name}" can\'t be served in fp16: on example rows, "{output}" {problem}; '
+                    "remove precision: fp16"
+                )
 
     def reader_of(self, ref: str) -> str:
         return next(call.node for call in self.calls if ref in call.reads.values())

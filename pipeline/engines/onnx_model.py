@@ -1,23 +1,28 @@
 """A model in ONNX: a user's file, or the graph of a tensor op."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+import msgspec
 import numpy as np
 import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
-from headrace.pipeline.engines.model import Model, Port, Shapes
-from headrace.pipeline.engines.sessions import ONNX_RUNTIME_ERRORS, open_session
+from headrace.pipeline.engines import onnx_graph, rewrites
+from headrace.pipeline.engines.model import Model, Port, Run
+from headrace.pipeline.engines.sessions import open_reference
+from headrace.pipeline.engines.verdict import Feeding, Output
 from headrace.pipeline.sources import File
 from headrace.schemas.columns import NUMERIC_DTYPES, ColumnType
 from headrace.schemas.service_file import ModelSpec
 
 _DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in NUMERIC_DTYPES}
+_DTYPES[onnx.TensorProto.STRING] = "str"
 _TEXT_DTYPES = {"float32": "float", "float64": "double"}
 # These take one scale from a whole input, so rows run together would change each other's answers.
 _BATCH_WIDE_OPERATORS = {
@@ -26,45 +31,54 @@ _BATCH_WIDE_OPERATORS = {
     "DynamicQuantizeLSTM",
     "QAttention",
 }
+_WORD_LISTS = ("cats_strings", "keys_strings", "pool_strings")
+_WORDS_FROM_EACH = 16
+_FP16_NOISE = 5e-3
 
 
 class OnnxModel(Model):
-    def __init__(self, name: str, version: str, spec: ModelSpec, proto: onnx.ModelProto, content: Path | bytes) -> None:
-        self.name, self.version, self.spec = name, version, spec
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        spec: ModelSpec,
+        proto: onnx.ModelProto,
+        content: Path | bytes,
+        folder: Path | None = None,
+        weight_files: Sequence[Path] = (),
+    ) -> None:
+        self.name, self.version, self.spec, self.max_length = name, version, spec, spec.max_length
         #: The model's file, or a serialised graph.
         self.content = content
-        self.weight_files: list[Path] = []
+        self.folder, self.weight_files = folder, weight_files
         #: In bytes, with its weight files.
         self.size = len(content) if isinstance(content, bytes) else content.stat().st_size
-        graph = proto.graph
-        constants = {tensor.name for tensor in graph.initializer}
-        self.inputs = {info.name: _input(info) for info in graph.input if info.name not in constants}
+        self.size += sum(one.stat().st_size for one in weight_files)
+        graph, nodes = proto.graph, list(onnx_graph.all_nodes(proto.graph))
+        self.inputs = {info.name: _input(info) for info in onnx_graph.inputs_of(graph)}
         self.outputs = {info.name: port for info in graph.output if (port := _port(info))}
         self.unreadable = {info.name for info in graph.output} - self.outputs.keys()
         if not self.inputs:
             raise ValueError("the file holds no ONNX graph with inputs")
-        operators = {(node.domain, node.op_type) for node in _nodes(graph)}
-        self.needs_cpu = any(domain == "ai.onnx.ml" for domain, _ in operators)
-        fixed = {port.shape[0] for port in self.inputs.values() if isinstance(port.shape[0], int)}
-        if fixed - {1}:
-            raise ValueError(f"its batch size is fixed at {max(fixed)}; export it with a dynamic first dimension")
-        alone = fixed or any(operator in _BATCH_WIDE_OPERATORS for _, operator in operators)
-        self.max_rows = 1 if alone else spec.max_rows
-        self.max_length = spec.max_length
+        if any(node.domain == "ai.onnx.ml" for node in nodes):
+            self.needs_cpu = "TensorRT has no ai.onnx.ml operators"
+        elif any(port.dtype == "str" for port in (*self.inputs.values(), *self.outputs.values())):
+            self.needs_cpu = "TensorRT has no tensors of text"
+        if any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in graph.initializer):
+            self.noise = _FP16_NOISE
+        lists = (attribute.strings for node in nodes for attribute in node.attribute if attribute.name in _WORD_LISTS)
+        self.words = [word.decode(errors="replace") for words in lists for word in islice(words, _WORDS_FROM_EACH)]
+        self._operators = {node.op_type for node in nodes}
+        self._rewritten: dict[bytes, OnnxModel] = {}
 
     @classmethod
     def from_file(cls, name: str, spec: ModelSpec, file: File) -> Self:
-        try:
-            proto = onnx.load(file.path, format="protobuf", load_external_data=False)
-        except (DecodeError, OSError) as error:
-            raise ValueError(f"{file.path} is not a readable ONNX model: {error}") from None
-        content = proto.SerializeToString() if _unzip(proto.graph) else file.path
-        model = cls(name, file.version, spec, proto, content)
+        proto = _read(file.path)
+        content = proto.SerializeToString() if rewrites.make_portable(proto.graph) else file.path
         entries = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
         locations = sorted({entry.value for entry in entries if entry.key == "location"})
-        model.weight_files = [file.sibling(location).path for location in locations]
-        model.size += sum(one.stat().st_size for one in model.weight_files)
-        return model
+        weight_files = [file.sibling(location).path for location in locations]
+        return cls(name, file.version, spec, proto, content, file.path.parent, weight_files)
 
     @classmethod
     def from_text(
@@ -83,45 +97,54 @@ class OnnxModel(Model):
 
     @cached_property
     def digest(self) -> str:
-        """Of the graph and all its weights."""
-        if isinstance(self.content, bytes):
-            return hashlib.sha256(self.content).hexdigest()
         digest = hashlib.sha256()
-        for path in (self.content, *self.weight_files):
-            with path.open("rb") as file:
+        for part in (self.content, *self.weight_files):
+            if isinstance(part, bytes):
+                digest.update(part)
+                continue
+            with part.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
-    def trial(self, inputs: Shapes) -> Shapes:
-        feeds = {name: np.ones(shape, self.inputs[name].dtype) for name, shape in inputs.items()}
-        try:
-            arrays: list[Any] = open_session(self.content, threads=1).run(list(self.outputs), feeds)
-        except ONNX_RUNTIME_ERRORS as error:
-            raise ValueError(str(error)) from None
-        return {name: array.shape for name, array in zip(self.outputs, arrays, strict=True)}
+    def proto(self) -> onnx.ModelProto:
+        """A copy to change, without the weights that lie in other files."""
+        return onnx.load_from_string(self.content) if isinstance(self.content, bytes) else _read(self.content)
+
+    def open(self) -> Run:
+        if "OneHotEncoder" not in self._operators:
+            return open_reference(self.content, self.folder)
+        # Example rows can't know which categories belong in which column, so none may be an error.
+        proto = self.proto()
+        for node in proto.graph.node:
+            for attribute in node.attribute:
+                if (node.op_type, attribute.name) == ("OneHotEncoder", "zeros"):
+                    attribute.i = 1
+        return open_reference(proto.SerializeToString(), self.folder)
+
+    def rewritten(self, feeding: Feeding, outputs: Mapping[str, Output]) -> "OnnxModel":
+        if not rewrites.needs_rewriting(feeding, outputs):
+            return self
+        key = msgspec.json.encode([feeding, outputs])
+        # Examining it takes a copy with no outputs rewritten, which is not worth keeping.
+        kept = self._rewritten if outputs else {}
+        if key not in kept:
+            proto = rewrites.put_rows_first(self.proto(), feeding, outputs)
+            files = (proto.SerializeToString(), self.folder, self.weight_files)
+            kept[key] = OnnxModel(self.name, self.version, self.spec, proto, *files)
+        return kept[key]
+
+    def batch_wide(self) -> Mapping[str, str]:
+        if self._operators & _BATCH_WIDE_OPERATORS:
+            return dict.fromkeys(self.outputs, "it is dynamically quantised, with one scale for a whole batch")
+        sized = onnx_graph.sized_by_values(self.proto().graph) & self.outputs.keys()
+        return {name: f'"{name}" comes from a list of hits that all rows of a batch would share' for name in sized}
 
 
-def _unzip(graph: onnx.GraphProto) -> bool:
-    """Converters of classifiers end in a ZipMap, which turns a tensor of probabilities into a map for each row.
-
-    This gives out the tensor instead, under the same name. Returns whether there was any.
-    """
-    zipped = [node for node in graph.node if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap")]
-    for node in zipped:
-        node.domain, node.op_type = "", "Identity"
-        del node.attribute[:]
-    for output in graph.output if zipped else ():
-        if output.type.HasField("sequence_type"):
-            output.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
-    return bool(zipped)
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g)
+def _read(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except (DecodeError, OSError) as error:
+        raise ValueError(f"{path} is not a readable ONNX model: {error}") from None
 
 
 def _port(info: onnx.ValueInfoProto) -> Port | None:
@@ -134,6 +157,6 @@ def _port(info: onnx.ValueInfoProto) -> Port | None:
 
 def _input(info: onnx.ValueInfoProto) -> Port:
     port = _port(info)
-    if port is None or not port.shape:
-        raise ValueError(f'its input "{info.name}" is not a tensor of numbers with rows as its first dimension')
+    if port is None or not info.type.tensor_type.HasField("shape"):
+        raise ValueError(f'its input "{info.name}" is not a tensor of numbers or text with a declared shape')
     return port

@@ -58,7 +58,7 @@ class OnnxRuntime:
         threads = model.spec.threads or (min(self._lone_threads, cpu_count()) if spreads else 1)
         if (session := self._sessions.get((model, threads))) is None:
             try:
-                self._sessions[model, threads] = session = open_session(model.content, threads)
+                self._sessions[model, threads] = session = open_session(model.content, threads, model.folder)
             except ONNX_RUNTIME_ERRORS as error:
                 raise EngineError(f'ONNX Runtime can\'t load model "{model.name}": {error}') from None
         return session
@@ -74,15 +74,12 @@ class CpuProgram:
         self.chain = chain
         self._busy = busy
         self._pool = pool
-        needed = {*chain.outputs, *(ref for call in chain.calls for ref in call.reads.values())}
-        self._runs = {
-            call: (own, [name for name, ref in call.writes.items() if ref in needed] or list(call.writes))
-            for call, own in zip(chain.calls, sessions, strict=True)
-        }
+        self._runs = {call: (own, list(chain.needed[call])) for call, own in zip(chain.calls, sessions, strict=True)}
 
     def capacity(self, length: int) -> tuple[int, int]:
         if not length and self.chain.row_bytes > _LARGE_ROW_BYTES:
             return 1, length
+        length = max(length, self.chain.shortest_piece)
         rows = _PIECE_POSITIONS // length if length else _PIECE_BYTES // self.chain.row_bytes
         return max(1, min(rows, self.chain.max_rows or rows)), length
 

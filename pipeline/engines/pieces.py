@@ -7,12 +7,14 @@ from typing import TypeAlias
 import numpy as np
 
 from headrace.pipeline.engines.chain import Call, Chain
-from headrace.schemas.columns import Array, Column, Columns, ColumnType, Indices, Ragged
+from headrace.schemas.columns import Array, Column, Columns, ColumnType, Indices, Ragged, type_of
 from headrace.schemas.errors import Failure
 from headrace.schemas.tensors import read_rows
 from headrace.schemas.timings import OpTiming
 
 Capacity: TypeAlias = Callable[[int], tuple[int, int]]
+
+_CURE = "serve this model without precision: fp16"
 
 
 def cut_sorted(lengths: Indices, padded: bool, capacity: Capacity, slack: int) -> Iterator[tuple[int, int, int]]:
@@ -40,6 +42,7 @@ class Rows:
             self.inputs = [ref for ref in chain.inputs if any(ref in call.reads.values() for call in self.calls)]
             self.wanted = [ref for call in self.calls for ref in call.writes.values() if ref in chain.outputs]
         self.count = count
+        #: Texts are arrays of objects here.
         self.columns = {ref: _conform(ref, columns[ref], chain.types[ref], count) for ref in self.inputs}
         self._varying = [ref for ref in self.inputs if chain.types[ref].varies]
         #: Any one of the varying columns, all of which have the same offsets.
@@ -49,6 +52,9 @@ class Rows:
 
     def misfits(self) -> dict[int, Failure]:
         """The rows that the engines can't take."""
+        return self._past_fp16() | self._wrong_lengths()
+
+    def _wrong_lengths(self) -> dict[int, Failure]:
         if self.layout is None:
             return {}
         first, lengths, limit = self._varying[0], self.layout.lengths, self.chain.max_length
@@ -62,20 +68,42 @@ class Rows:
             checks.append((self.columns[ref].lengths != lengths, unequal))
         return {row: failure for bad, failure in checks for row in np.flatnonzero(bad).tolist()}
 
+    def _past_fp16(self) -> dict[int, Failure]:
+        """A later layer may turn an overflow into a finite number, so these rows can't be told by their answers."""
+        failures: dict[int, Failure] = {}
+        for call in self.calls if self.chain.half_precision else ():
+            for name, limit in call.half.limits.items() if call.half else ():
+                if (column := self.columns.get(ref := call.reads[name])) is None:
+                    continue
+                values = column.values if isinstance(column, Ragged) else column
+                if not -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
+                    message = f"{ref} has values past {limit:.3g}, which could overflow in fp16; {_CURE}"
+                    rows = _rows_where(column, np.isfinite(values) & (np.abs(values) > limit))
+                    failures |= dict.fromkeys(rows.tolist(), Failure("op_failed", message, call.node))
+        return failures
+
     def cut(self, capacity: Capacity, slack: int) -> list["Piece"]:
-        if self.layout is None:
+        if self.layout is None and not self.chain.settings:
             size, _ = capacity(0)
             return [Piece(self, slice(start, min(start + size, self.count)), 0) for start in range(0, self.count, size)]
-        lengths = self.layout.lengths
-        order = np.argsort(-lengths, kind="stable")
-        cuts = cut_sorted(lengths[order], self.chain.padded, capacity, slack)
-        return [Piece(self, order[start:end], length) for start, end, length in cuts]
+        lengths = np.zeros(self.count, np.int64) if self.layout is None else self.layout.lengths
+        pieces = []
+        for group in self._by_settings():
+            order = group[np.argsort(-lengths[group], kind="stable")]
+            cuts = cut_sorted(lengths[order], self.chain.padded, capacity, slack)
+            pieces += [Piece(self, order[start:end], length) for start, end, length in cuts]
+        return pieces
+
+    def _by_settings(self) -> list[Indices]:
+        settings = [self.columns[ref].reshape(self.count, -1) for ref in self.chain.settings if ref in self.columns]
+        if all((one == one[0]).all() for one in settings):
+            return [np.arange(self.count)]
+        codes = np.hstack([np.unique(one, return_inverse=True)[1].reshape(one.shape) for one in settings])
+        _, groups, counts = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
+        return np.split(groups.ravel().argsort(kind="stable"), counts.cumsum()[:-1])
 
     def outputs(self) -> dict[str, Column]:
-        return {
-            ref: Ragged.from_rows(result, self.chain.types[ref].axis) if isinstance(result, list) else result
-            for ref, result in self.results.items()
-        }
+        return {ref: _as_column(result, self.chain.types[ref]) for ref, result in self.results.items()}
 
     def overflows(self) -> dict[int, Failure]:
         """The rows that fp16 turned from finite numbers into NaN or infinity."""
@@ -83,7 +111,7 @@ class Rows:
         for ref, column in self.outputs().items() if self.chain.half_precision else ():
             if len(rows := _not_finite(column)):
                 excused = np.concatenate([_not_finite(given) for given in self.columns.values()])
-                message = f"{ref} overflowed in fp16; serve this model without precision: fp16"
+                message = f"{ref} overflowed in fp16; {_CURE}"
                 failure = Failure("op_failed", message, ref.partition(".")[0])
                 failures |= dict.fromkeys(np.setdiff1d(rows, excused).tolist(), failure)
         return failures
@@ -105,7 +133,19 @@ class Piece:
         layout, rows = self._batch.layout, self._rows
         assert layout is not None and not isinstance(rows, slice)
         lengths = layout.offsets[rows + 1] - layout.offsets[rows]
-        return np.arange(self.length) < lengths[:, np.newaxis], layout.positions(rows)
+        places = np.arange(self.length)[:: -1 if self._batch.chain.side == "left" else 1]
+        return places < lengths[:, np.newaxis], layout.positions(rows)
+
+    def stray_ids(self, call: Call) -> dict[int, Failure]:
+        """The rows that hold an id outside one of the model's tables."""
+        ids = call.verdict.ids
+        if not (ids and (complaint := call.check_ids({name: self.gather(call.reads[name]) for name in ids.inputs}))):
+            return {}
+        rows = np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
+        if self.count == 1:
+            return {int(rows[0]): Failure("bad_request", complaint, call.node)}
+        first, second = (Piece(self._batch, half, self.length).stray_ids(call) for half in np.array_split(rows, 2))
+        return first | second
 
     def timing(self, call: Call, rows: int, start_ns: int, end_ns: int, device_ns: int | None = None) -> OpTiming:
         """Of a node that ran it as so many `rows`, spare ones included."""
@@ -144,7 +184,7 @@ class Piece:
             raise ValueError(f"{ref} should have the shape {list(self.shape_of(ref))}, not {list(array.shape)}")
         if not kind.varies:
             if ref not in batch.results:
-                batch.results[ref] = np.empty((batch.count, *kind.shape), kind.dtype)
+                batch.results[ref] = np.empty((batch.count, *kind.shape), array.dtype)
             batch.results[ref][self._rows] = array
             return
         array = _length_second(array, kind)
@@ -163,12 +203,29 @@ def _length_second(array: Array, kind: ColumnType) -> Array:
 def _conform(ref: str, column: Column, kind: ColumnType, rows: int) -> Column:
     """A column from an op that declares no types may need converting, or may not fit at all."""
     try:
-        return read_rows(column, kind, rows)
+        return read_rows(column, kind, rows) if kind.numeric else _texts(column, kind, rows)
     except ValueError as error:
         raise ValueError(f"the model takes {ref} as {kind}: {error}") from None
 
 
+def _texts(column: Column, kind: ColumnType, rows: int) -> Array:
+    if type_of(column).dtype != "str" or (array := np.array(column, object)).shape != (rows, *kind.shape):
+        raise ValueError(f"got {type_of(column)}")
+    return array
+
+
+def _as_column(result: Column, kind: ColumnType) -> Column:
+    if not kind.numeric:
+        return [row.tolist() for row in result] if isinstance(result, list) else result.tolist()
+    return Ragged.from_rows(result, kind.axis) if isinstance(result, list) else result
+
+
 def _not_finite(column: Column) -> Indices:
-    values = column.values if isinstance(column, Ragged) else column
-    bad = np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
-    return column.offsets.searchsorted(bad, side="right") - 1 if isinstance(column, Ragged) else bad
+    values = column.values if isinstance(column, Ragged) else np.asarray(column)
+    return _rows_where(column, ~np.isfinite(values)) if values.dtype.kind == "f" else np.arange(0)
+
+
+def _rows_where(column: Column, flags: Array) -> Indices:
+    """`flags` has one for each of the column's values."""
+    found = np.flatnonzero(flags.any(axis=tuple(range(1, flags.ndim))))
+    return column.offsets.searchsorted(found, side="right") - 1 if isinstance(column, Ragged) else found

@@ -1,10 +1,15 @@
 """ONNX Runtime sessions, set up to share a machine with the rest of the worker."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as states
+
+from headrace.pipeline.cores import cpu_count
+from headrace.pipeline.engines.model import Run
+from headrace.schemas.columns import Array
 
 #: ONNX Runtime's exceptions share no base class but `Exception`.
 ONNX_RUNTIME_ERRORS: tuple[type[Exception], ...] = (
@@ -13,7 +18,8 @@ ONNX_RUNTIME_ERRORS: tuple[type[Exception], ...] = (
 )
 
 
-def open_session(content: Path | bytes, threads: int) -> Any:
+def open_session(content: Path | bytes, threads: int, folder: Path | None = None) -> Any:
+    """`folder` has the weight files that a serialised graph names."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its own log would quote requests' values. Errors still arrive as exceptions.
@@ -22,4 +28,23 @@ def open_session(content: Path | bytes, threads: int) -> Any:
     options.enable_mem_pattern = False
     # Idle threads would spin on cores that the event loop and other batches need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if folder and isinstance(content, bytes):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def open_reference(content: Path | bytes, folder: Path | None = None, threads: int | None = None) -> Run:
+    """Raises `ValueError` if it can't be loaded."""
+    try:
+        session = open_session(content, threads or cpu_count(), folder)
+    except ONNX_RUNTIME_ERRORS as error:
+        raise ValueError(f"ONNX Runtime can't load it: {error}") from None
+    names = [output.name for output in session.get_outputs()]
+
+    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+        except ONNX_RUNTIME_ERRORS as error:
+            raise ValueError(str(error).strip()) from None
+
+    return run

@@ -23,6 +23,8 @@ class DecodeImageConfig:
     resize: _Side | tuple[_Side, _Side] | None = None
     crop: _Side | tuple[_Side, _Side] | None = None
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    #: Where a crop can't be centred exactly: as torchvision and timm place it, or as transformers does.
+    centering: Literal["round", "floor"] = "round"
     # Pillow warns from 89 million.
     max_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 64_000_000
 
@@ -86,7 +88,8 @@ class DecodeImage(Op[DecodeImageConfig]):
         except ImageError as error:
             return error.code, str(error)
         (height, width), (rows, columns) = self.config.resized(image.height, image.width), self.config.size
-        top, left = round((height - rows) / 2), round((width - columns) / 2)
+        whole = round if self.config.centering == "round" else int
+        top, left = whole((height - rows) / 2), whole((width - columns) / 2)
         # Only the crop is resampled, so a long, thin image costs no more than any other.
         down, across = image.height / height, image.width / width
         box = (

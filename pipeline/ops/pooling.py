@@ -39,6 +39,7 @@ class MeanPool(TensorOp[None]):
 class FirstToken(TensorOp[None]):
     inputs = ("x",)
     per_position = True
+    pad_sides = ("right",)
 
     def graph(self, inputs: Known) -> Graph:
         x, dtype = inputs["x"], float_type(inputs)

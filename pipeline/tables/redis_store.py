@@ -20,7 +20,7 @@ from redis.exceptions import RedisClusterException, RedisError
 from redis.retry import Retry
 
 from headrace.pipeline.tables.format import Info, read_info
-from headrace.pipeline.tables.store import Chunk, StoreDown, require_distinct
+from headrace.pipeline.tables.store import Chunk, StoreDown, numbered, require_distinct
 from headrace.schemas.columns import Indices, take
 from headrace.schemas.service_file import TableSpec
 
@@ -74,7 +74,10 @@ class RedisStore:
 
     def versions(self) -> Sequence[Hashable]:
         with self.connected() as client:
-            return [b""] if self._spec.plain else list(filter(None, [client.get(f"{self._prefix}:current")]))
+            if self._spec.plain:
+                return [b""]
+            current, previous = (client.get(f"{self._prefix}:{key}") for key in ("current", "previous"))
+        return list(dict.fromkeys(filter(None, [current, current and previous])))
 
     def open(self, version: Hashable) -> "RedisReader":
         assert isinstance(version, bytes)
@@ -101,9 +104,7 @@ class RedisStore:
         self._sweep(client)
         current = client.get(f"{self._prefix}:current")
         buckets = _CLUSTER_BUCKETS if isinstance(client, redis.RedisCluster) else _BUCKETS
-        info = msgspec.structs.replace(
-            info, buckets=buckets, version=1 + (read_info(current).version if current else 0)
-        )
+        info = msgspec.structs.replace(numbered(info, read_info(current).version if current else 0), buckets=buckets)
         client.sadd(f"{self._prefix}:written", msgspec.json.encode(info))
         hashes, written = self.hashes(info), 0
         for keys, values in chunks:

@@ -13,7 +13,7 @@ from rocksdict import AccessType, BlockBasedOptions, Cache, DBCompressionType, O
 
 from headrace.pipeline.folders import Version, versions_in
 from headrace.pipeline.tables.format import Info, read_info
-from headrace.pipeline.tables.store import Chunk, StoreDown, require_distinct
+from headrace.pipeline.tables.store import Chunk, StoreDown, numbered, require_distinct
 
 _INFO = "table.json"
 _WRITTEN_BY_READERS = ("LOG", "LOCK", "rocksdict-config.json")
@@ -100,9 +100,9 @@ class RocksStore:
     def _load(self, info: Info, chunks: Iterable[Chunk], draft: Path) -> Info:
         shutil.rmtree(draft, ignore_errors=True)
         try:
-            count = _write(draft, chunks)
             older = versions_in(self._folder)
-            info = msgspec.structs.replace(info, version=1 + (older[0].number if older else 0), count=count)
+            info = numbered(info, older[0].number if older else 0)
+            info = msgspec.structs.replace(info, count=_write(draft, chunks))
             (draft / _INFO).write_bytes(msgspec.json.encode(info))
             RocksReader(draft, plain=False).close()
             draft.rename(self._folder / str(info.version))

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
+import msgspec
+
 from headrace.pipeline.tables.format import Info
 from headrace.schemas.errors import RetryLater
 from headrace.schemas.service_file import TableSpec
@@ -40,7 +42,7 @@ class Store(Protocol):
     def open(self, version: Hashable) -> Reader: ...
 
     def load(self, info: Info, chunks: Iterable[Chunk]) -> Info:
-        """Write a new version, which goes live whole or not at all. It sets the version and the count."""
+        """Write a new version, which goes live whole or not at all. It sets the count, and a version of 0."""
 
     def close(self) -> None: ...
 
@@ -53,6 +55,12 @@ def open_store(name: str, spec: TableSpec, folder: Path) -> Store:
     from headrace.pipeline.tables.rocks_store import RocksStore
 
     return RocksStore(folder / spec.source.get_secret_value(), spec.plain)
+
+
+def numbered(info: Info, highest: int) -> Info:
+    if 0 < info.version <= highest:
+        raise ValueError(f"it already has version {highest}, and a new one must be higher")
+    return msgspec.structs.replace(info, version=info.version or highest + 1)
 
 
 def require_distinct(written: int, stored: int) -> None:

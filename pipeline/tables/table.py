@@ -1,7 +1,6 @@
 """One version of a table, behind its own cache. So a cache never mixes two."""
 
 import threading
-from collections.abc import Hashable
 
 import numpy as np
 
@@ -18,9 +17,8 @@ _EMPTY, _MISSING, _FOUND = range(3)
 class Table:
     """The cache has one slot for each hash of an id, so a whole batch is looked up with a few array operations."""
 
-    def __init__(self, reader: Reader, source: Hashable, cache_bytes: int) -> None:
+    def __init__(self, reader: Reader, cache_bytes: int) -> None:
         self.reader = reader
-        self.source = source
         self.info = info = reader.info
         if info:
             is_text = info.ids == "text"

@@ -117,23 +117,6 @@ def test_each_piece_of_each_node_is_timed(backend, write_service, tiny_bert):
     assert first[-1].end_ns - first[0].start_ns < 60e9
 
 
-def test_an_fp16_overflow_on_ordinary_inputs_stops_the_start(tensorrt, write_service, tmp_path):
-    graph = "(float[n, 4] x) => (float[n, 4] y) {a = Mul(x, big) y = Mul(a, big)}"
-    text = one_model(tmp_path, graph, "{dtype: float32, shape: [4]}", model="precision: fp16", big=np.float32([3000]))
-    with pytest.raises(Exception, match=r"only\.y holds NaN or infinity.* remove precision: fp16"):
-        Pipeline.from_file(write_service(text), "main", tensorrt)
-
-
-def test_an_fp16_overflow_on_one_row_fails_that_row(tensorrt, write_service, tmp_path):
-    graph = "(float[n, 1] x) => (float[n, 1] y) {y = Mul(x, x)}"
-    text = one_model(tmp_path, graph, "{dtype: float32, shape: [1]}", model="precision: fp16")
-    with Pipeline.from_file(write_service(text), "main", tensorrt) as run:
-        assert run({"x": [[3], [np.inf]]})["y"].tolist() == [[9], [np.inf]]
-        with pytest.raises(RequestError, match="overflowed in fp16") as raised:
-            run({"x": [[3], [1e6]]})
-    assert raised.value.row == 1
-
-
 def test_a_built_plan_serves_as_a_model(tensorrt, write_service, tiny_bert, tmp_path):
     Pipeline.from_file(write_service(services.embedder(tiny_bert)), "main", tensorrt).close()
     (plan,) = (tmp_path / "cache").rglob("encoder-*.plan")

@@ -23,8 +23,8 @@ def threads_used(monkeypatch):
     """Of each run of a model."""
     used, open_session = [], onnx_runtime.open_session
 
-    def watched(content, threads):
-        session = open_session(content, threads)
+    def watched(content, threads, folder):
+        session = open_session(content, threads, folder)
         run = session.run
         session.run = lambda *arguments: (used.append(threads), run(*arguments))[1]
         return session

@@ -46,8 +46,8 @@ from tests.support import minilm, models
         ("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", "service.yaml", "is not a readable ONNX model"),
         (
             "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
-            "fixed.onnx",
-            ':8: model "minilm": its batch size is fixed at 8',
+            "list.onnx",
+            ':8: model "minilm": its input "x" is not a tensor',
         ),
         ("hf://Xenova/all-MiniLM-L6-v2/tokenizer.json", "service.yaml", "is not a tokenizer.json"),
         (
@@ -61,7 +61,7 @@ from tests.support import minilm, models
 )
 def test_a_mistake_in_a_workflow_is_refused_by_name(tmp_path, before, after, message):
     (tmp_path / "broken.py").write_text("\n1 / 0")
-    models.save(tmp_path / "fixed.onnx", "(float[8, 4] x) => (float[8, 4] y) {y = Relu(x)}")
+    models.save(tmp_path / "list.onnx", "(seq(float[4]) x) => (int64 y) {y = SequenceLength(x)}")
     (tmp_path / "service.yaml").write_text(minilm.SERVICE.read_text().replace(before, after))
     with pytest.raises(ServiceError) as raised:
         Pipeline.from_file(tmp_path / "service.yaml", "embed")

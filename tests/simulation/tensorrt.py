@@ -100,8 +100,10 @@ class OnnxParser(_Object):
         super().__init__(logger)
         self._network, self._unsupported = network, []
 
-    def parse(self, model):
+    def parse(self, model, path=None):
         self._network._model = proto = onnx.load_from_string(model)
+        if path:
+            onnx.load_external_data_for_model(proto, str(Path(path).parent))
         onnx.checker.check_model(proto)
         self._unsupported = [node.op_type for node in proto.graph.node if node.op_type in _UNSUPPORTED]
         return not self._unsupported

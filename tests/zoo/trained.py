@@ -38,7 +38,6 @@ class Trained:
     outputs: tuple = ("logits",)
     dynamo: bool = False
     opset: int | None = None
-    precision: str | None = "fp16"
     tolerance: float = TOLERANCE
 
     def load(self):
@@ -51,7 +50,7 @@ class Trained:
         export(model, self.sample(), self.outputs, folder / "model.onnx", self.dynamo, self.opset)
 
     def service(self, name, inputs, nodes, outputs=None, **options):
-        model = {"source": name, **options} | ({"precision": self.precision} if self.precision else {})
+        model = {"source": name, "precision": "fp16", **options}
         return service(name, model, inputs, nodes, outputs or {one: f"model.{one}" for one in self.outputs})
 
     def answers(self, requests):
@@ -74,7 +73,7 @@ class Text(Trained):
     def service(self, name, after=None, outputs=None):
         limit = {"max_length": self.max_length} if self.max_length else {}
         nodes = {
-            "tokens": node("tokenize", "request", tokenizer=f"{name}/1/tokenizer.json", **limit),
+            "tokens": node("tokenize", "request", tokenizer="model://main/tokenizer.json", **limit),
             "model": node("infer", "tokens", model="main"),
         }
         inputs = {"text": "str"} | ({"text_pair": "str"} if self.pairs else {})
@@ -137,7 +136,7 @@ class Photo(Trained):
     def service(self, name):
         own = self.preprocessor()
         size = {"resize": own.size.shortest_edge or [own.size.height, own.size.width]}
-        size |= {"crop": own.crop_size.height} if own.do_center_crop else {}
+        size |= {"crop": own.crop_size.height, "centering": "floor"} if own.do_center_crop else {}
         nodes = {
             "pixels": node(
                 "decode_image", "request", **size, interpolation=Image.Resampling(own.resample).name.lower()
@@ -179,7 +178,7 @@ class Sound(Trained):
 
 # A vector for each of 512 tokens would not fit in a Kafka record.
 STATES = {"outputs": HIDDEN, "max_length": 256}
-NEXT_TOKEN = {"loader": "AutoModelForCausalLM", "outputs": ("next_logits",), "precision": None, "max_length": 256}
+NEXT_TOKEN = {"loader": "AutoModelForCausalLM", "outputs": ("next_logits",), "max_length": 256}
 MODELS = {
     "mpnet": Sentences("MPNet", "sentence-transformers/all-mpnet-base-v2", max_length=None, normalized=True),
     "multilingual": Sentences(
@@ -214,5 +213,5 @@ MODELS = {
     "detr": Photo(
         "DETR", "facebook/detr-resnet-50", "AutoModelForObjectDetection", ("logits", "pred_boxes"), size=(480, 640)
     ),
-    "wav2vec2": Sound("wav2vec2", "facebook/wav2vec2-base-960h", "AutoModelForCTC", precision=None),
+    "wav2vec2": Sound("wav2vec2", "facebook/wav2vec2-base-960h", "AutoModelForCTC"),
 }

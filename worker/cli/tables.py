@@ -29,11 +29,12 @@ def load_table(
     id_column: Annotated[str | None, typer.Option(metavar="NAME", help="Default: id, or in an .npz, ids.")] = None,
     text_ids: Annotated[bool, typer.Option("--text-ids", help="Read a CSV file's ids as text.")] = False,
     reshape: Annotated[bool, typer.Option("--reshape", help="Allow another width, or another kind of id.")] = False,
+    version: Annotated[int | None, typer.Option(metavar="N", min=1, help="Default: one more than the highest.")] = None,
 ) -> None:
     """Load a new version, which goes live whole or not at all."""
     from headrace.worker.commands.table import load
 
-    load(file, name, source, dtype.value, id_column, text_ids, reshape)
+    load(file, name, source, dtype.value, id_column, text_ids, reshape, version or 0)
 
 
 @commands.command("show")

@@ -9,14 +9,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from headrace.pipeline.engines.backends import Backends
-from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.engines.gpu.buckets import derive_buckets, derive_profiles
 from headrace.pipeline.engines.gpu.builder import Builder
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.libraries import Library, NoGpu
 from headrace.pipeline.engines.onnx_model import OnnxModel
-from headrace.pipeline.plan import compile_plans
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.loader import Loader
+from headrace.pipeline.plan import best_plans
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.service import Service
 from headrace.worker.logs import configure_logs
@@ -24,10 +23,10 @@ from headrace.worker.logs import configure_logs
 
 def build(file: Path, out: Path | None, sm: int | None, gpu: int | None) -> None:
     configure_logs(logging.WARNING)
-    service = Service.from_file(file).with_worker(gpu=gpu)
+    service = Service.from_file(file).with_worker(gpu=gpu, plan_cache=str(out.absolute()) if out else None)
     with ExitStack() as stack:
-        resources = stack.enter_context(Resources(service, stack.enter_context(Backends(service, "tensorrt"))))
-        chains = [chain for plan in compile_plans(service.file.workflows, resources).values() for chain in plan.chains]
+        loader = stack.enter_context(Loader(service, stack.enter_context(Backends(service, "tensorrt"))))
+        chains = [chain for plan in best_plans(service.file.workflows, loader).values() for chain in plan.chains]
         calls = [
             (call, derive_buckets(chain))
             for chain in chains
@@ -46,7 +45,7 @@ def build(file: Path, out: Path | None, sm: int | None, gpu: int | None) -> None
         def report(phase: str, done: int, steps: int) -> None:
             bar.update(task, description=f"{label}: {phase}", completed=done, total=steps)
 
-        builder = Builder(library, target, Cache(out) if out else Cache.of(service), report)
+        builder = Builder(library, target, loader.backends.cache, report)
         for number, (call, buckets) in enumerate(calls, 1):
             label, start = f"[{number}/{len(calls)}] {call.node}", time.monotonic()
             report("reading the model", 0, 1)

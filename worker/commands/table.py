@@ -32,14 +32,23 @@ def _store(file: Path, name: str) -> Iterator[Store]:
 
 
 def load(
-    file: Path, name: str, source: Path, encoding: format.Encoding, id_column: str | None, text_ids: bool, reshape: bool
+    file: Path,
+    name: str,
+    source: Path,
+    encoding: format.Encoding,
+    id_column: str | None,
+    text_ids: bool,
+    reshape: bool,
+    version: int = 0,
 ) -> None:
     with _store(file, name) as store, Progress(console=Console(stderr=True)) as progress:
         bar, rows = progress.add_task("Loading", total=1), _read(source, id_column, text_ids)
         if (first := next(rows, None)) is None or not first.vectors.size:
             raise ValueError(f"{source} holds no vectors")
         is_text, width = first.ids.dtype == object, first.vectors.shape[1]
-        info = format.Info(format.FORMAT, 0, uuid.uuid4().hex, "text" if is_text else "integer", width, encoding, 0)
+        info = format.Info(
+            format.FORMAT, version, uuid.uuid4().hex, "text" if is_text else "integer", width, encoding, 0
+        )
         if not reshape and (live := _live(store)) and (live.ids, live.width) != (info.ids, width):
             raise ValueError(
                 f"it has {live.ids} ids and {live.width} values a row, but {source} has {info.ids} ids and {width}, "

@@ -8,8 +8,8 @@ from headrace.pipeline.engines.backends import Backends
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.engines.verify import Difference, compare, measure, tolerance_of
 from headrace.pipeline.executor import Executor
-from headrace.pipeline.plan import compile_plans
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.loader import Loader
+from headrace.pipeline.plan import best_plans
 from headrace.producers.input_files import read_samples
 from headrace.schemas.columns import Columns, concatenate
 from headrace.schemas.errors import HeadraceError, RequestError
@@ -34,8 +34,8 @@ def verify(file: Path, inputs: Path | None, only: str | None, tolerance: float |
             print(f"{verdict:6}  {output}: error {worst.error:.2g} (tolerance {worst.tolerance:g}) {subject}{where}")
         return len({one.output for one in differences if not one.passes})
 
-    with Backends(service, "tensorrt") as backends, Resources(service, backends) as resources:
-        for name, plan in compile_plans(workflows, resources).items():
+    with Backends(service, "tensorrt") as backends, Loader(service, backends) as loader:
+        for name, plan in best_plans(workflows, loader).items():
             chains = [chain for chain in plan.chains if chain.backend == "tensorrt"]
             print(f"workflow {name}" + ("" if chains else ": nothing runs on TensorRT"))
             for chain in chains:

@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class TensorRT:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, cache: Cache) -> None:
         self.library = library = Library()
         self.device = device = Device(service.file.worker.gpu)
-        self._builder = Builder(library, device, Cache.of(service))
+        self._builder = Builder(library, device, cache)
         #: By their plan's file, and for a user's own, the time of its last change.
         self._engines: dict[tuple[Path, int], Engine] = {}
         with device.current():
@@ -36,7 +36,7 @@ class TensorRT:
         if (key := (file.path, file.path.stat().st_mtime_ns)) not in self._engines:
             with self.device.current():
                 self._engines[key] = self._load(name, file.path, file.path.read_bytes())
-        return PlanModel(self._engines[key], self.device, file.version, spec)
+        return PlanModel(self._engines[key], self.device, file, spec)
 
     def load(self, chain: Chain) -> GpuProgram:
         buckets = derive_buckets(chain)

@@ -2,16 +2,14 @@
 
 import logging
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from headrace.pipeline.engines.cache import Cache, Entry
 from headrace.pipeline.engines.chain import Call
 from headrace.pipeline.engines.engine import EngineError
+from headrace.pipeline.engines.fp16.judging import Half, in_half_precision
 from headrace.pipeline.engines.gpu.buckets import Profile, input_shapes
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.libraries import Library
@@ -24,7 +22,7 @@ log = logging.getLogger(__name__)
 Progress = Callable[[str, int, int], None]
 
 # Part of every plan's key. Raise it when a change here changes what is built.
-_RECIPE = 1
+_RECIPE = 2
 
 
 class Builder:
@@ -47,9 +45,10 @@ class Builder:
         assert isinstance(model, OnnxModel)
         shapes = [[input_shapes(call, bucket) for bucket in profile] for profile in profiles]
         key = [_RECIPE, model.digest, self._library.flavour, self._library.version, self._gpu]
-        return self._cache.entry(model.name, [*key, model.spec.precision, shapes], lambda: self._build(model, shapes))
+        key += [model.spec.precision, call.half and call.half.nodes, shapes]
+        return self._cache.entry(model.name, key, lambda: self._build(model, call.half, shapes))
 
-    def _build(self, model: OnnxModel, profiles: list[list[dict[str, tuple[int, ...]]]]) -> bytes:
+    def _build(self, model: OnnxModel, half: Half | None, profiles: list[list[dict[str, tuple[int, ...]]]]) -> bytes:
         library, trt, start = self._library, self._library.trt, time.monotonic()
         log.info("building an engine", extra={"model": model.name, "gpu": self._gpu})
         builder = trt.Builder(library.logger)
@@ -57,10 +56,13 @@ class Builder:
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, library.logger)
         # The parser owns the weights, and may point into `content`: both must outlive the build.
-        content = model.content
-        if model.spec.precision == "fp16" and isinstance(content, Path):
-            content = in_half_precision(content)
-        if not (parser.parse_from_file(str(content)) if isinstance(content, Path) else parser.parse(content)):
+        content = in_half_precision(model, half) if half else model.content
+        if isinstance(content, Path):
+            parsed = parser.parse_from_file(str(content))
+        else:
+            # It looks for weight files beside the path that it is given.
+            parsed = parser.parse(content, model.folder and str(model.folder / "model.onnx"))
+        if not parsed:
             library.complaint()
             raise EngineError(_refusal(model, parser))
         config = builder.create_builder_config()
@@ -86,21 +88,6 @@ class Builder:
             )
         log.info("built an engine", extra={"model": model.name, "seconds": round(time.monotonic() - start, 1)})
         return bytes(plan)
-
-
-def in_half_precision(path: Path) -> bytes:
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel as Graph
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            half = convert_float_to_float16(onnx.load(path, format="protobuf"), keep_io_types=True)
-        # The converter appends its casts, and TensorRT's parser needs nodes in order.
-        Graph(half).topological_sort()
-        content: bytes = half.SerializeToString()
-    except Exception as error:
-        raise EngineError(f"{path} can't be converted to fp16: {error}") from None
-    return content
 
 
 def _refusal(model: OnnxModel, parser: Any) -> str:

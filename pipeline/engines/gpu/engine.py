@@ -1,15 +1,24 @@
 """A loaded TensorRT engine, and its execution contexts. The device must be current for all of it."""
 
+import hashlib
+import math
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from headrace.pipeline.engines.chain import Call
 from headrace.pipeline.engines.engine import EngineError
 from headrace.pipeline.engines.gpu.buckets import Bucket, Profile, input_shapes
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.libraries import Library
-from headrace.pipeline.engines.model import Model, Port, Shapes, Trials
-from headrace.schemas.columns import ColumnType
+from headrace.pipeline.engines.model import Model, Port, Run
+from headrace.pipeline.engines.rewrites import needs_rewriting
+from headrace.pipeline.engines.verdict import Feeding, Output
+from headrace.pipeline.sources import File
+from headrace.schemas.columns import Array, ColumnType
 from headrace.schemas.service_file import ModelSpec
 
 
@@ -90,12 +99,42 @@ class Engine:
             raise EngineError(f'model "{self.name}" can\'t run {bucket}: {self.library.complaint()}')
         return context
 
-    def trial(self, inputs: Shapes) -> Shapes:
-        """The shapes of the outputs, under the first profile."""
-        context = self._native.create_execution_context(self._settings)
-        if context is None or not set_shapes(context, inputs):
-            raise ValueError(self.library.complaint())
-        return {name: tuple(context.get_tensor_shape(name)) for name in self.outputs}
+    def run_once(self, inputs: Mapping[str, Array], cuda: Any) -> dict[str, Array]:
+        """With memory and a context of its own, so it is slow. Raises `ValueError` for shapes that it can't run."""
+
+        def covers(ranges: Mapping[str, list[tuple[int, ...]]]) -> bool:
+            sizes = (zip(ranges[name][0], one.shape, ranges[name][-1], strict=True) for name, one in inputs.items())
+            return all(least <= size <= most for own in sizes for least, size, most in own)
+
+        if (index := next((at for at, ranges in enumerate(self.ranges) if covers(ranges)), None)) is None:
+            raise ValueError("none of its profiles has these shapes")
+        context, stream = self._native.create_execution_context(self._settings), cuda.Stream(flags=1)
+        with ExitStack() as stack:
+
+            def allocate(size: int) -> int:
+                stack.callback((memory := cuda.mem_alloc(max(size, 1))).free)
+                stack.callback(stream.synchronize)
+                return int(memory)
+
+            ready = context and context.set_optimization_profile_async(index, stream.handle)
+            if not (ready and set_shapes(context, {name: one.shape for name, one in inputs.items()})):
+                raise ValueError(self.library.complaint())
+            context.set_device_memory(allocate(self.workspace_bytes), self.workspace_bytes)
+            staged, addresses = {}, {}
+            for name, port in (self.inputs | self.outputs).items():
+                if min(shape := tuple(context.get_tensor_shape(name)), default=0) < 0:
+                    raise ValueError(f'the shape of "{name}" depends on the data')
+                staged[name] = cuda.pagelocked_empty(math.prod(shape), np.dtype(port.dtype)).reshape(shape)
+                addresses[name] = allocate(staged[name].nbytes)
+                context.set_tensor_address(name, addresses[name])
+            for name, values in inputs.items():
+                staged[name][...] = values
+                cuda.memcpy_htod_async(addresses[name], staged[name], stream)
+            if not context.execute_async_v3(stream.handle):
+                raise ValueError(self.library.complaint())
+            for name in self.outputs:
+                cuda.memcpy_dtoh_async(staged[name], addresses[name], stream)
+        return {name: np.array(staged[name]) for name in self.outputs}
 
     def close(self) -> None:
         self._settings = self._kernels = self._native = None
@@ -106,28 +145,48 @@ def set_shapes(context: Any, shapes: Mapping[str, tuple[int, ...]]) -> bool:
 
 
 class PlanModel(Model):
-    """A model that arrives already built."""
+    """A model that arrives already built. It is examined on TensorRT, whose kernels differ from shape to shape."""
 
-    def __init__(self, engine: Engine, device: Device, version: str, spec: ModelSpec) -> None:
+    def __init__(self, engine: Engine, device: Device, file: File, spec: ModelSpec) -> None:
         self.engine = engine
-        self._device = device
-        self.name, self.version, self.spec = engine.name, version, spec
-        self.inputs = engine.inputs
-        self.outputs = {name: port for name, port in engine.outputs.items() if port.shape}
-        lengths = [
-            ranges[name][-1][port.shape.index(None, 1)]
+        self._device, self._path = device, file.path
+        self.name, self.version, self.spec, self.noise = engine.name, file.version, spec, spec.tolerance
+        if scalars := [name for name, port in engine.inputs.items() if not port.shape]:
+            raise ValueError(f'its input "{scalars[0]}" has no dimension for rows; serve its ONNX file instead')
+        # Its buckets are fitted to its profiles, whatever their batch sizes.
+        self.inputs = {name: Port(port.dtype, (None, *port.shape[1:])) for name, port in engine.inputs.items()}
+        self.outputs = engine.outputs
+        self.least_rows = min(shapes[0][0] for ranges in engine.ranges for shapes in ranges.values())
+        #: The shortest and the longest of each profile.
+        self._lengths = [
+            (ranges[name][0][axis := port.shape.index(None, 1)], ranges[name][-1][axis])
             for ranges in engine.ranges
             for name, port in engine.inputs.items()
             if None in port.shape[1:]
         ]
-        self.max_rows = spec.max_rows
-        self.max_length = min(filter(None, (spec.max_length, max(lengths, default=None))), default=None)
+        built_for = max((longest for _, longest in self._lengths), default=None)
+        self.max_length = min(filter(None, (spec.max_length, built_for)), default=None)
 
-    def trial_sizes(self, takes: Mapping[str, ColumnType]) -> list[Trials]:
-        _, usual, largest = profile = self.engine.profiles(takes)[0]
-        smaller = profile.clamp(Bucket(usual.length // 2, 1))
-        return [((smaller.rows, smaller.length), (largest.rows, largest.length))]
+    @cached_property
+    def digest(self) -> str:
+        with self._path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def trial(self, inputs: Shapes) -> Shapes:
-        with self._device.current():
-            return self.engine.trial(inputs)
+    def open(self) -> Run:
+        def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+            rows = len(next(iter(inputs.values())))
+            filled = np.arange(max(rows, self.least_rows)) % rows
+            with self._device.current(), self._device.faults():
+                made = self.engine.run_once({name: one[filled] for name, one in inputs.items()}, self._device.cuda)
+            return {name: one[:rows] if one.shape[:1] == filled.shape else one for name, one in made.items()}
+
+        return run
+
+    def rewritten(self, feeding: Feeding, outputs: Mapping[str, Output]) -> "PlanModel":
+        if needs_rewriting(feeding, outputs):
+            raise ValueError("a plan's inputs and outputs must have rows first; serve its ONNX file instead")
+        return self
+
+    def nearest_length(self, length: int) -> int:
+        nearest = (min(max(length, shortest), longest) for shortest, longest in self._lengths)
+        return min(nearest, key=lambda one: abs(one - length), default=length)

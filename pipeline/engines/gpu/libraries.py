@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +12,7 @@ from headrace.pipeline.engines.engine import EngineError
 log = logging.getLogger(__name__)
 
 _FLAVOURS = ("tensorrt", "tensorrt_rtx")
+_ABOUT_PRECISION = re.compile(r"fp16|float16|half|precision|overflow|underflow|subnormal|clamp|accuracy", re.IGNORECASE)
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -97,6 +99,7 @@ def _logger(trt: Any) -> Any:
             if severity.name in ("INTERNAL_ERROR", "ERROR"):
                 self.errors = [*self.errors[-3:], message.strip()]
             elif severity.name == "WARNING":
-                log.debug("TensorRT warns", extra={"warning": message})
+                level = logging.WARNING if _ABOUT_PRECISION.search(message) else logging.DEBUG
+                log.log(level, "TensorRT warns", extra={"warning": message.strip()})
 
     return Logger()

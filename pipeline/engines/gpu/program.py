@@ -58,7 +58,7 @@ class GpuProgram:
     def capacity(self, length: int) -> tuple[int, int]:
         rounded = next(bucket.length for bucket in self.buckets if bucket.length >= length)
         rows = max(bucket.rows for bucket in self.buckets if bucket.length == rounded)
-        return rows, rounded if self.chain.padded else length
+        return min(rows, self.chain.max_rows or rows), rounded if self.chain.padded else length
 
     def bucket_for(self, rows: int, length: int) -> Bucket:
         return next(bucket for bucket in self.buckets if bucket.length >= length and bucket.rows >= rows)

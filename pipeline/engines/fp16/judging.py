@@ -1,0 +1,140 @@
+"""Whether a model stays right in fp16, found on the reference backend. It needs no GPU."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import onnx
+from google.protobuf.message import EncodeError
+from msgspec import Struct
+
+from headrace.pipeline.engines.cache import Cache
+from headrace.pipeline.engines.distance import distance
+from headrace.pipeline.engines.examination.examples import DISTINCT, Row, example_rows, is_realistic, stacked
+from headrace.pipeline.engines.examination.trials import lengths_to_try
+from headrace.pipeline.engines.fp16 import choice, conversion
+from headrace.pipeline.engines.model import Model, Run
+from headrace.pipeline.engines.onnx_model import OnnxModel
+from headrace.pipeline.engines.sessions import open_reference
+from headrace.pipeline.engines.verdict import Verdict
+from headrace.schemas.columns import Array, ColumnType
+from headrace.schemas.errors import HeadraceError
+
+# Part of every key. Raise it when a change in this package changes what is found.
+_METHOD = 1
+_USUAL_LENGTH = 40
+_SCALES = [4**power for power in range(1, 9)]
+
+
+class Half(Struct, frozen=True):
+    """A model in fp16."""
+
+    #: The places in its graph of the nodes that run in fp16.
+    nodes: tuple[int, ...]
+    #: The largest magnitude in any of their tensors.
+    peak: float
+    #: Of each output, with every such tensor rounded to fp16. None stands for NaN or infinity.
+    errors: dict[str, float | None]
+    #: For inputs of floats with no realistic examples, the largest magnitude that was seen to be safe.
+    limits: dict[str, float]
+
+
+def judge_half(model: Model, takes: Mapping[str, ColumnType], verdict: Verdict, cache: Cache) -> Half:
+    """`model` has rows first. Raises `ValueError` where it can't be judged."""
+    assert isinstance(model, OnnxModel)
+    types = {name: vars(kind) | {"lengths": ""} for name, kind in takes.items()}
+    return cache.finding(
+        model.name, [_METHOD, model.digest, types, verdict], Half, lambda: _judge(model, takes, verdict)
+    )
+
+
+def in_half_precision(model: OnnxModel, half: Half) -> bytes:
+    proto = model.proto()
+    conversion.soften_masks(proto.graph)
+    floats, _ = conversion.float_tensors(proto)
+    onnx.load_external_data_for_model(proto, str(model.folder))
+    conversion.convert(proto, set(half.nodes), floats)
+    try:
+        content: bytes = proto.SerializeToString()
+    except (ValueError, EncodeError):
+        raise HeadraceError(
+            f'model "{model.name}" is over 2 GB in fp16; export it in fp16, or remove precision'
+        ) from None
+    return content
+
+
+def _judge(model: OnnxModel, takes: Mapping[str, ColumnType], verdict: Verdict) -> Half:
+    pieces, exact = _examples(model, takes, verdict)
+    proto = model.proto()
+    conversion.soften_masks(proto.graph)
+    floats, others = conversion.float_tensors(proto)
+    measure = _open_measuring(proto, floats, model)
+    peaks = _peaks(measure, pieces, floats)
+    nodes = choice.choose(proto.graph, floats, others, peaks)
+    chosen = [proto.graph.node[at] for at in nodes]
+    halves = {name for node in chosen for name in (*node.input, *node.output) if name in floats}
+    unknown = [name for name, kind in takes.items() if kind.dtype == "float32" and not is_realistic(kind)]
+    limits = _limits(measure, pieces[:2], unknown, halves) if halves else {}
+    del measure
+    conversion.convert(proto, set(nodes), floats, emulated=True)
+    rounded = list(map(open_reference(proto.SerializeToString(), model.folder), pieces[: len(exact)]))
+    errors = {name: distance([one[name] for one in rounded], [one[name] for one in exact]) for name in verdict.outputs}
+    finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
+    return Half(tuple(nodes), max(map(peaks.__getitem__, halves), default=0.0), finite, limits)
+
+
+def _examples(model: OnnxModel, takes: Mapping[str, ColumnType], verdict: Verdict) -> tuple[list[Row], list[Row]]:
+    """Pieces of one row each, and the model's outputs for them. Padded pieces follow, which have no outputs."""
+    lengths = [
+        one for one in lengths_to_try(model, takes) if verdict.shortest <= (one or 1) <= (verdict.longest or math.inf)
+    ]
+    usual = min(lengths, key=lambda length: abs(length - _USUAL_LENGTH))
+    rows = example_rows(takes, [usual] * DISTINCT + lengths[1:], verdict.style, verdict.feeding.settings)
+    run, pieces, outputs, problem = model.open(), [], [], None
+    for piece in (stacked(takes, [row]) for row in rows):
+        try:
+            outputs.append(run(piece))
+            pieces.append(piece)
+        except ValueError as error:
+            problem = error
+    if not pieces:
+        raise ValueError(f"fp16 can't be judged, as it fails on every example row; remove precision: fp16 ({problem})")
+    sides = {side for output in verdict.outputs.values() for side in output.sides}
+    longer = next((length for length in lengths if length > usual), usual)
+    return [*pieces, *(stacked(takes, rows[:1], longer, side) for side in sorted(sides))], outputs
+
+
+def _open_measuring(proto: onnx.ModelProto, floats: Collection[str], model: OnnxModel) -> Run:
+    """The graph, giving the largest magnitude in each of the `floats` as `NAME/peak`."""
+    measuring = onnx.ModelProto()
+    measuring.CopyFrom(proto)
+    graph = measuring.graph
+    del graph.output[:]
+    for name in sorted(floats):
+        graph.node.append(onnx.helper.make_node("Abs", [name], [f"{name}/size"]))
+        graph.node.append(onnx.helper.make_node("ReduceMax", [f"{name}/size"], [f"{name}/peak"], keepdims=0))
+        graph.output.append(onnx.ValueInfoProto(name=f"{name}/peak"))
+    return open_reference(measuring.SerializeToString(), model.folder)
+
+
+def _peaks(measure: Run, pieces: Sequence[Row], names: Collection[str]) -> dict[str, float]:
+    made = list(map(measure, pieces))
+    return {name: float(np.max([one[f"{name}/peak"] for one in made], initial=0)) for name in names}
+
+
+def _limits(measure: Run, pieces: Sequence[Row], inputs: Collection[str], halves: Collection[str]) -> dict[str, float]:
+    """Nothing says how large these inputs will be, so they are scaled up until a tensor would overflow."""
+
+    def scaled(name: str, values: Array, scale: int) -> Array:
+        return values * np.float32(scale) if name in inputs else values
+
+    safe = 1
+    for scale in _SCALES if inputs else ():
+        try:
+            larger = [{name: scaled(name, values, scale) for name, values in piece.items()} for piece in pieces]
+            if not all(peak <= choice.LARGEST for peak in _peaks(measure, larger, halves).values()):
+                break
+        except ValueError:
+            break
+        safe = scale
+    return {name: safe * max(1.0, *(float(np.abs(piece[name]).max()) for piece in pieces)) for name in inputs}
