@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from headrace.pipeline.engines.engine import DeviceFault, NodeFailed
+from headrace.pipeline.forms import FORMS
 from headrace.pipeline.plan import Task
 from headrace.pipeline.plugins import describe
 from headrace.pipeline.steps import OpTimedOut, VersionedStep
@@ -44,15 +45,20 @@ class Attempts:
         columns: Columns,
         rows: Indices,
         failures: dict[int, Failure],
+        forms: dict[int, str],
         ops: list[OpTiming],
         weight: float,
     ) -> tuple[Indices, Columns]:
-        """The rows that passed, and what the step made of them. A row counts as `weight` requests."""
+        """The rows that passed, and what the step made of them. A row counts as `weight` requests.
+
+        `forms` gets each row's, where they differ.
+        """
         self._task, self._batch, self._count, self._failures = task, columns, len(rows), failures
         # A request that wires a node badly must not be able to pause the worker.
         self._weight = 0 if task.carried else weight
         try:
-            passed = self._join(parts := self._attempt(columns, rows, ops))
+            parts = self._attempt(columns, rows, ops)
+            passed = self._join(self._noting_forms(parts, forms))
         finally:
             self._batch = {}
         if len(parts) > 1 and not failures and "" not in self._logged:
@@ -124,6 +130,15 @@ class Attempts:
         if self._witnesses and stack not in self._logged and not isinstance(error, NodeFailed):
             self._logged.add(stack)
             log.warning("op raised", extra={"node": self.step.name, "raised": type(error).__name__, "at": stack})
+
+    def _noting_forms(self, parts: _Parts, forms: dict[int, str]) -> _Parts:
+        if len(parts) == 1 and FORMS not in parts[0][1]:
+            return parts
+        types = [str([type_of(column) for column in made.values()]) for _, made in parts]
+        if len(set(types)) > 1 or any(FORMS in made for _, made in parts):
+            for (rows, made), kind in zip(parts, types, strict=True):
+                forms.update(zip(rows.tolist(), made.get(FORMS, [kind] * len(rows)), strict=True))
+        return [(rows, {ref: column for ref, column in made.items() if ref != FORMS}) for rows, made in parts]
 
     def _join(self, parts: _Parts) -> tuple[Indices, Columns]:
         if len(parts) == 1:

@@ -72,8 +72,9 @@ class Job:
         _, task, rows, given = ready
         self._started_ns = self._started_ns or time.monotonic_ns()
         failures: dict[int, Failure] = {}
+        forms: dict[int, str] = {}
         ops: list[OpTiming] = []
-        ids, made = step.run(task, given, rows.ids, failures, ops, self._callers.per_row)
+        ids, made = step.run(task, given, rows.ids, failures, forms, ops, self._callers.per_row)
         passed = rows if ids is rows.ids else RowSet(ids, rows.are_windows)
         if task.may_reuse_buffers and (self._plan.crosses_threads or task.carried):
             made = {name: copy(column) for name, column in made.items()}
@@ -85,6 +86,8 @@ class Job:
             self._outcome.fetched_bytes = max(self._outcome.fetched_bytes, sum(map(_bytes_in, made.values())))
         with self._lock:
             self._outcome.ops += ops
+            for own_id, form in forms.items():
+                self._outcome.forms.setdefault(rows.row_of(own_id), set()).add(f"{task.names[0]} {form}")
             if "defaulted" in made and isinstance(task.unit, Node) and (table := task.unit.defaults_from):
                 for row in passed.owners[made["defaulted"]].tolist():
                     self._outcome.defaults.setdefault(row, set()).add(table)

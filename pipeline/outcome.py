@@ -36,6 +36,18 @@ class Outcome:
     #: By row, the tables that were down, and for which it got defaults.
     defaults: dict[int, set[str]] = field(default_factory=dict)
     cache_hits: int = 0
+    #: By row, what an op gave for it, where that differs between rows. `columns` then hold one form for them all.
+    forms: dict[int, set[str]] = field(default_factory=dict)
+
+    def alike(self, owners: Indices, requests: int) -> list[Indices]:
+        """The requests, grouped by their rows' forms. `owners` has each row's request."""
+        own: list[frozenset[str]] = [frozenset()] * requests
+        for row, forms in self.forms.items():
+            own[owners[row]] |= forms
+        groups: dict[frozenset[str], list[int]] = {}
+        for request, key in enumerate(own):
+            groups.setdefault(key, []).append(request)
+        return list(map(np.array, groups.values()))
 
 
 def rejoin(outcomes: Sequence[Outcome], slices: Sequence[range]) -> Outcome:

@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from headrace.pipeline.outcome import Callers, Outcome
-from headrace.schemas.columns import Column, Columns, Indices, Ragged, take
+from headrace.schemas.columns import Column, Columns, Indices, Ragged, take, type_of
 from headrace.schemas.errors import Failure
 from headrace.schemas.service_file import CacheSpec
 
@@ -30,6 +30,8 @@ class _Entry(NamedTuple):
     #: One row of each output, and how such rows make a column.
     rows: tuple[Any, ...]
     forms: tuple[int | str, ...]
+    #: An op that declares no types may give others in another batch.
+    types: str
     size: int
     expires: float
 
@@ -90,14 +92,15 @@ class ResultCache:
     def _keep(
         self, outcome: Outcome, outputs: Sequence[str], misses: Indices, keys: list[bytes], entries: list[_Entry | None]
     ) -> None:
-        """Fills in `entries` too. A row that failed has none, and one that got defaults is not kept."""
+        """Fills in `entries` too. A row that failed has none, and one with defaults or a borrowed form is not kept."""
         columns = [outcome.columns[name] for name in outputs] if len(outcome.rows) else []
         forms, expires = tuple(map(_form, columns)), time.monotonic() + (self._spec.ttl_s or math.inf)
+        types = str(list(map(type_of, columns)))
         each = zip(*map(_own_rows, columns), strict=True) if columns else repeat(())
         with self._lock:
             for own, row, rows in zip(outcome.rows.tolist(), misses[outcome.rows].tolist(), each, strict=False):
-                entries[row] = entry = _Entry(rows, forms, _ENTRY_BYTES + sum(map(_size, rows)), expires)
-                if own not in outcome.defaults and entry.size <= self._spec.max_bytes:
+                entries[row] = entry = _Entry(rows, forms, types, _ENTRY_BYTES + sum(map(_size, rows)), expires)
+                if own not in outcome.defaults and own not in outcome.forms and entry.size <= self._spec.max_bytes:
                     replaced = self._entries.pop(keys[row], None)
                     self._entries[keys[row]] = entry
                     self.size += entry.size - (replaced.size if replaced else 0)
@@ -110,7 +113,11 @@ def _whole(outcome: Outcome, outputs: Sequence[str], misses: Indices, entries: l
     if outcome.cache_hits:
         outcome.failures = {int(misses[row]): failure for row, failure in outcome.failures.items()}
         outcome.defaults = {int(misses[row]): tables for row, tables in outcome.defaults.items()}
+        outcome.forms = {int(misses[row]): forms for row, forms in outcome.forms.items()}
         outcome.rows, passed = np.flatnonzero([entry is not None for entry in entries]), list(filter(None, entries))
+        if len({entry.types for entry in passed}) > 1:
+            for row, entry in zip(outcome.rows.tolist(), passed, strict=True):
+                outcome.forms.setdefault(row, set()).add(entry.types)
         for at, name in enumerate(outputs):
             try:
                 outcome.columns[name] = _column([entry.rows[at] for entry in passed], passed[0].forms[at])

@@ -2,26 +2,25 @@
 
 import asyncio
 import inspect
-import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from operator import add
 from typing import Any, Protocol
-
-import numpy as np
 
 from headrace.pipeline.edition import Edition
 from headrace.pipeline.engines.chain import Chain
 from headrace.pipeline.engines.engine import Program, Runner
 from headrace.pipeline.engines.onnx_runtime import CpuProgram
 from headrace.pipeline.engines.pieces import Rows
+from headrace.pipeline.forms import FORMS, as_column
 from headrace.pipeline.nodes import Node
 from headrace.pipeline.op import Batch, EngineOp
 from headrace.pipeline.op_metrics import NodeMetrics
 from headrace.pipeline.plugins import describe
 from headrace.pipeline.resources import Resources
 from headrace.pipeline.wiring import MUTATED
-from headrace.schemas.columns import Column, Columns, ColumnType, Windows, type_of
+from headrace.schemas.columns import Column, Columns, ColumnType, type_of
 from headrace.schemas.errors import Failure, HeadraceError
 from headrace.schemas.timings import OpTiming
 
@@ -123,11 +122,16 @@ class HostStep:
         if not (type(made) is dict or isinstance(made, Mapping)) or made.keys() != node.outputs.keys():
             got = list(made) if isinstance(made, Mapping) else type(made).__name__
             raise ValueError(f"process must return a dict of the op's outputs, {list(node.outputs)}; got {got}")
-        outputs = {}
-        for name, kind in node.outputs.items():
-            outputs[name] = _column(name, made[name], rows, kind)
-        for name in node.mutates:
-            outputs[MUTATED + name] = _column(name, batch[name], rows, type_of(columns[name]))
+        returned = [(name, name, made[name], kind) for name, kind in node.outputs.items()]
+        returned += [(MUTATED + name, name, batch[name], type_of(columns[name])) for name in node.mutates]
+        outputs: dict[str, Column] = {}
+        for key, name, column, kind in returned:
+            try:
+                outputs[key], forms = as_column(column, rows, kind)
+            except ValueError as error:
+                raise ValueError(f'output "{name}": {error}') from None
+            if forms:
+                outputs[FORMS] = list(map(add, outputs.get(FORMS, [""] * rows), forms))
         ops.append(OpTiming(node.name, node.op_name, node.stage, rows, start, end, None, batch.marks, batch.counts))
         return outputs
 
@@ -154,34 +158,6 @@ class HostStep:
             raise
         except asyncio.CancelledError as error:
             raise RuntimeError("the op was cancelled") from error
-
-
-def _column(name: str, column: Column, rows: int, declared: ColumnType | None) -> Column:
-    if isinstance(column, Windows):
-        return column
-    if isinstance(column, (list, tuple)) and not (_holds_text(column) or (declared and not declared.numeric)):
-        column = np.asarray(column)
-    if isinstance(column, np.ndarray) and column.dtype.kind in "UOT":
-        column = column.tolist()
-    try:
-        kind = type_of(column)
-        if len(column) != rows:
-            raise ValueError(f"expected {rows} rows, got {len(column)}")
-        if declared and kind.dtype == "str" and kind.shape and set(map(len, column)) == set(declared.shape):
-            kind = ColumnType("str", declared.shape)
-        if declared and (kind.dtype, kind.shape) != (declared.dtype, declared.shape):
-            raise ValueError(f"declared as {declared}, got {kind}")
-        if kind.dtype == "str":
-            # A lone surrogate would fail later, in every request's encoder.
-            "".join(map("".join, column) if kind.shape else column).encode()
-    except ValueError as error:
-        raise ValueError(f'output "{name}": {error}') from None
-    return column
-
-
-def _holds_text(column: Sequence[Any]) -> bool:
-    first = next(itertools.chain.from_iterable(row if isinstance(row, list | tuple) else [row] for row in column), None)
-    return type(first) in (str, bytes)
 
 
 def _run_pieces(

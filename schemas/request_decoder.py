@@ -48,7 +48,7 @@ class _Addressed(msgspec.Struct):
 
 
 class Split(Exception):
-    """These requests can't run together: they want different outputs, or have too many rows."""
+    """These requests can't run together: they want different outputs, get different types, or have too many rows."""
 
     def __init__(self, groups: Sequence[Indices]) -> None:
         self.groups = groups

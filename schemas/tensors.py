@@ -136,7 +136,7 @@ def _read(value: object, dtype: str, shape: tuple[int, ...], json: bool) -> Arra
     if array.ndim != len(shape) or any(want not in (got, -1) for want, got in zip(shape, array.shape, strict=True)):
         if array.ndim == len(shape) == 1:
             raise ValueError(f"expected {shape[0]} values, got {len(array)}")
-        if not array.size and shape[:1] == (-1,):
+        if array.shape == (0,) and shape[:1] == (-1,):
             return np.empty((0, *shape[1:]), dtype)
         hint = {1: "; several rows need `rows`", -1: "; the first dimension is rows"}.get(array.ndim - len(shape), "")
         raise ValueError(f"expected the shape {list(shape)}, got {list(array.shape)}{hint}")

@@ -148,10 +148,9 @@ class Server:
         admitted = time.time_ns()
         try:
             requests = decode_in_stretches(flow.decoder.decode, self._messages(share))
+            return [await self._run(flow, share, requests, batch_ids, admitted - share.fetched_ns)]
         except Split as split:
             groups = [(flow, places) for places in split.groups]
-        else:
-            return [await self._run(flow, share, requests, batch_ids, admitted - share.fetched_ns)]
         return await self._each(groups, share, batch_ids)
 
     async def _run(self, flow: Flow, share: Share, requests: Requests, batch_ids: Iterator[str], queue_ns: int) -> Part:
@@ -167,6 +166,8 @@ class Server:
         except RetryLater as error:
             return self._held(part, requests, error)
         requests.columns, whole = {}, rejoin(outcomes, slices)
+        if whole.forms and len(groups := whole.alike(requests.owners, len(requests.ids))) > 1:
+            raise Split(groups)
         ids = take(requests.ids, np.delete(np.arange(len(part.ids)), part.unanswered)) if part.skipped else requests.ids
         for span, outcome in zip(slices or [range(0)], outcomes or [whole], strict=True):
             origin, stages = (*self._origin, flow.name, self._worker), stage_timings(outcome.ops)

@@ -42,18 +42,20 @@ def generate_impressions(count):
     return random.standard_normal((count, DENSE), np.float32), random.zipf(1.3, (count, SPARSE)) % (1 << 32)
 
 
-def write_files(table, layers, folder):
-    (folder / "ranker/1").mkdir(parents=True, exist_ok=True)
+def write_files(table, layers, folder, version=1):
+    (folder / f"ranker/{version}").mkdir(parents=True, exist_ok=True)
     model = onnx.parser.parse_model(GRAPH)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in layers.items())
-    onnx.save(model, folder / "ranker/1/model.onnx")
+    onnx.save(model, folder / f"ranker/{version}/model.onnx")
     ids = ids_of(np.arange(KNOWN_VALUES)[:, None]).ravel()
     np.savez(folder / "features.npz", ids=ids, vectors=table.reshape(-1, WIDTH))
 
 
 def main(dense, values):
-    write_files(*generate_weights(), HERE / "models")
-    load = ("table", "load", HERE / "service.yaml", "features", HERE / "models/features.npz")
+    # Each run publishes the next version of both.
+    version = 1 + max((int(one.name) for one in HERE.glob("models/*/[0-9]*")), default=0)
+    write_files(*generate_weights(), HERE / "models", version)
+    load = ("table", "load", HERE / "service.yaml", "features", HERE / "models/features.npz", f"--version={version}")
     subprocess.run([*HEADRACE, *load], check=True)
     with serving(HERE) as client:
         impressions = ({"dense": row, "sparse": ids} for row, ids in zip(dense, ids_of(values), strict=True))

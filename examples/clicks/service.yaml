@@ -5,11 +5,16 @@ kafka:
 
 models:
   ranker:
-    source: models/ranker  # a folder of versions: add 2/model.onnx while it runs
+    source: models/ranker  # a folder of versions
 
 tables:
   features:
     source: ${CLICKS_TABLE:-models/features}  # a folder for RocksDB, or redis://HOST:PORT
+
+# The ranker was trained on this table's vectors. Add 2/model.onnx and load the table again while it runs, in either
+# order: both go live once both are there.
+together:
+  - [ranker, features]
 
 workflows:
   predict:

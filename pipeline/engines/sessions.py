@@ -18,8 +18,8 @@ ONNX_RUNTIME_ERRORS: tuple[type[Exception], ...] = (
 )
 
 
-def open_session(content: Path | bytes, threads: int, folder: Path | None = None) -> Any:
-    """`folder` has the weight files that a serialised graph names."""
+def open_session(content: Path | bytes, threads: int, folder: Path | None = None, as_written: bool = False) -> Any:
+    """`folder` has the weight files that a serialised graph names. `as_written` keeps its nodes and their order."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its own log would quote requests' values. Errors still arrive as exceptions.
@@ -28,15 +28,21 @@ def open_session(content: Path | bytes, threads: int, folder: Path | None = None
     options.enable_mem_pattern = False
     # Idle threads would spin on cores that the event loop and other batches need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_cpu_mem_arena = False
     if folder and isinstance(content, bytes):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
-def open_reference(content: Path | bytes, folder: Path | None = None, threads: int | None = None) -> Run:
+def open_reference(
+    content: Path | bytes, folder: Path | None = None, threads: int | None = None, as_written: bool = False
+) -> Run:
     """Raises `ValueError` if it can't be loaded."""
     try:
-        session = open_session(content, threads or cpu_count(), folder)
+        session = open_session(content, threads or cpu_count(), folder, as_written)
     except ONNX_RUNTIME_ERRORS as error:
         raise ValueError(f"ONNX Runtime can't load it: {error}") from None
     names = [output.name for output in session.get_outputs()]

@@ -39,6 +39,21 @@ def test_small_files_need_no_volume(render, write, tmp_path):
     assert rendered.service["workflows"] == one_node("tokenize", tokenizer="/data/t/tokenizer.json")
 
 
+def test_a_lone_models_files_and_a_tokenizers_settings_travel_with_them(render, write, tmp_path):
+    settings = {
+        "m/tokenizer.json": "{}",
+        "m/sentence_bert_config.json": "{}",
+        "m/config.json": '{"model_type": "bert"}',
+    }
+    write(settings)
+    models.scorer(tmp_path / "m/m.onnx")
+    workflows = one_node("tokenize", tokenizer="model://m/tokenizer.json")
+    sections = {"models": {"m": {"source": "m/m.onnx"}}, "workflows": workflows}
+    assert render(**sections).paths == {"service.yaml", "m/m.onnx", *settings}
+    write({"m/config.json": '{"password": "hunter2"}'})
+    assert "m/config.json" not in render(**sections).paths
+
+
 @pytest.mark.parametrize("source", ["large.onnx", "split.onnx", "versions", "absent.onnx"])
 def test_other_models_are_read_from_the_volume(render, write, tmp_path, source):
     write({"large.onnx": "x" * 300_000, "versions/1/model.onnx": ""})

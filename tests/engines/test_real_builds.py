@@ -9,6 +9,7 @@ from headrace.pipeline import Pipeline, RequestError
 from headrace.pipeline.ops.tensor_op import TensorOp
 from tests.engines import services
 from tests.engines.services import floats, one_model
+from tests.engines.test_examination import FOUR, LAYOUTS, W
 from tests.support import minilm, models
 from tests.support.english import english
 from tests.support.processes import headrace
@@ -120,3 +121,13 @@ def test_a_model_that_needs_long_rows_builds_with_min_length(write_service, tmp_
         assert run({"x": [np.ones((1, 401))]})["y"][0].tolist() == [[400, 400]]
         with pytest.raises(RequestError, match="shorter than 400"):
             run({"x": [np.ones((1, 399))]})
+
+
+@pytest.mark.parametrize(
+    "layout", ["squeezed", "rows second", "fixed at 4, rows second", "flattened", "no rows at all"]
+)
+def test_a_model_whose_rows_were_put_first_builds(write_service, tmp_path, layout):
+    weights = {"w": W, "one": W[:, :1], "flat": np.array([-1])}
+    text = one_model(tmp_path, LAYOUTS[layout][0], FOUR, model="precision: fp16, max_rows: 16", **weights)
+    done, sizes = build(write_service(text), tmp_path)
+    assert done.returncode == 0 and "only" in sizes, done.stderr

@@ -20,6 +20,7 @@ SERVICE, DATA, SECRETS, CACHE = map(PurePosixPath, ("/service", "/data", "/secre
 # A ConfigMap may hold 1 MiB, but `kubectl apply` copies it into an annotation, and those may hold 256 KiB.
 _MAX_BYTES = 240 << 10
 _FILE_OPTIONS = {("tokenize", "tokenizer"), ("vocabulary", "file"), ("labels", "file")}
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "sentence_bert_config.json")
 _NAME_OPTIONS = {("infer", "model"), ("lookup", "table")}
 
 
@@ -56,6 +57,7 @@ class Files:
         """Yields the models, tables and ops' files that lie with the service file."""
         for where in self._template.texts:
             text, key = self._template.known(where) or "", str(where[-1])
+            text = self._beside_its_model(text) if is_config(where) else text
             if not text or HIDDEN in text or "://" in text:
                 continue
             path, absolute = _normal(self._folder / text), text.startswith("/")
@@ -77,6 +79,12 @@ class Files:
                 self.absolute.append(text)
             else:
                 yield where, path
+
+    def _beside_its_model(self, text: str) -> str:
+        """A folder of versions travels whole, but a model that is one file has to be sent its `model://` files."""
+        name, _, file = text.removeprefix("model://").partition("/")
+        source = text.startswith("model://") and self._template.known(("models", name, "source"))
+        return str(PurePosixPath(source).parent / file) if source and (self._folder / source).is_file() else text
 
     def _option(self, where: Where) -> tuple[str, str]:
         return self._template.service.file.workflows[str(where[1])].nodes[str(where[3])].op, str(where[5])
@@ -170,7 +178,12 @@ def _with_companions(paths: Iterable[Path]) -> set[Path] | None:
             return None
         if path.suffix == ".onnx" and b"location" in _read(path):
             return None
-        files |= {path, *filter(Path.is_file, [path.with_name("tokenizer_config.json")])}
+        files.add(path)
+        if path.suffix == ".json":
+            files.update(filter(Path.is_file, map(path.with_name, _TOKENIZER_FILES)))
+            # So common a name may be anything's.
+            if (config := path.with_name("config.json")).is_file() and b'"model_type"' in _read(config):
+                files.add(config)
     return files
 
 

@@ -1,7 +1,8 @@
 """Whether a model stays right in fp16, found on the reference backend. It needs no GPU."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy
 
 import numpy as np
 import onnx
@@ -77,7 +78,8 @@ def _judge(model: OnnxModel, takes: Mapping[str, ColumnType], verdict: Verdict) 
     limits = _limits(measure, pieces[:2], unknown, halves) if halves else {}
     del measure
     conversion.convert(proto, set(nodes), floats, emulated=True)
-    rounded = list(map(open_reference(proto.SerializeToString(), model.folder), pieces[: len(exact)]))
+    emulate = open_reference(proto.SerializeToString(), model.folder, as_written=True)
+    rounded = list(map(emulate, pieces[: len(exact)]))
     errors = {name: distance([one[name] for one in rounded], [one[name] for one in exact]) for name in verdict.outputs}
     finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
     return Half(tuple(nodes), max(map(peaks.__getitem__, halves), default=0.0), finite, limits)
@@ -105,21 +107,34 @@ def _examples(model: OnnxModel, takes: Mapping[str, ColumnType], verdict: Verdic
 
 
 def _open_measuring(proto: onnx.ModelProto, floats: Collection[str], model: OnnxModel) -> Run:
-    """The graph, giving the largest magnitude in each of the `floats` as `NAME/peak`."""
-    measuring = onnx.ModelProto()
-    measuring.CopyFrom(proto)
+    """It runs the graph, and gives the largest magnitude in each of the `floats`."""
+    weights = {
+        tensor.name: np.abs(onnx.numpy_helper.to_array(copy(tensor), str(model.folder))).max(initial=0)
+        for tensor in proto.graph.initializer
+        if tensor.name in floats
+    }
+    measuring = copy(proto)
     graph = measuring.graph
-    del graph.output[:]
-    for name in sorted(floats):
-        graph.node.append(onnx.helper.make_node("Abs", [name], [f"{name}/size"]))
-        graph.node.append(onnx.helper.make_node("ReduceMax", [f"{name}/size"], [f"{name}/peak"], keepdims=0))
-        graph.output.append(onnx.ValueInfoProto(name=f"{name}/peak"))
-    return open_reference(measuring.SerializeToString(), model.folder)
+    del graph.output[:], graph.node[:]
+
+    def measure(names: Iterable[str]) -> None:
+        for name in (name for name in names if name in floats and name not in weights):
+            graph.node.append(onnx.helper.make_node("Abs", [name], [f"{name}/size"]))
+            graph.node.append(onnx.helper.make_node("ReduceMax", [f"{name}/size"], [f"{name}/peak"], keepdims=0))
+            graph.output.append(onnx.ValueInfoProto(name=f"{name}/peak"))
+
+    # Each tensor is measured as soon as it is made, so that they are not all in memory at once.
+    measure(info.name for info in graph.input)
+    for node in proto.graph.node:
+        graph.node.append(node)
+        measure(node.output)
+    run = open_reference(measuring.SerializeToString(), model.folder, as_written=True)
+    return lambda inputs: weights | {name.removesuffix("/peak"): peak for name, peak in run(inputs).items()}
 
 
 def _peaks(measure: Run, pieces: Sequence[Row], names: Collection[str]) -> dict[str, float]:
     made = list(map(measure, pieces))
-    return {name: float(np.max([one[f"{name}/peak"] for one in made], initial=0)) for name in names}
+    return {name: float(np.max([one[name] for one in made], initial=0)) for name in names}
 
 
 def _limits(measure: Run, pieces: Sequence[Row], inputs: Collection[str], halves: Collection[str]) -> dict[str, float]:
