@@ -101,7 +101,7 @@ class Node:
         ports = op.ports(list(inputs))
         reads = {port: self.reads[name] for port, name in ports.items()}
         takes, feeding = binding.fit(model, {port: inputs[name] for port, name in ports.items()}, reads)
-        half = None
+        half, bounds = None, op.bounds(model, takes)
         if not model.version:
             verdict = binding.trusted(model, takes, op.pad_sides, needs_mask=not op.per_position)
         else:
@@ -113,7 +113,7 @@ class Node:
             except ValueError as error:
                 raise ValueError(f'model "{model.name}" can\'t be served: {error}') from None
         gives = binding.given(model, takes, verdict, self.name)
-        return Call(self.name, self.op_name, self.stage, model, reads, takes, gives, verdict, op.tied, half)
+        return Call(self.name, self.op_name, self.stage, model, reads, takes, gives, verdict, op.tied, bounds, half)
 
 
 def labelled(kind: ColumnType | None, node: str, output: str) -> ColumnType | None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
 
+from headrace.pipeline.engines.chain import Bounds
 from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.verdict import Side
 from headrace.pipeline.resources import Resources
@@ -142,6 +143,10 @@ class EngineOp(Op[ConfigT]):
     def ports(self, names: Iterable[str]) -> Mapping[str, str]:
         """The node's input for each of the graph's."""
         return {name: name for name in names}
+
+    def bounds(self, model: Model, takes: Mapping[str, ColumnType]) -> Mapping[str, Bounds]:
+        """By the graph's names, the inputs for which it has a right answer only within bounds."""
+        return {}
 
     def model(self, inputs: Types, resources: Resources) -> Model | None:
         """The graph for these inputs, or None if that depends on a type that is not known yet."""

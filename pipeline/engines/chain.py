@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from headrace.pipeline.engines.examination.ids import open_id_check
 from headrace.pipeline.engines.fp16.judging import Half
@@ -12,6 +13,14 @@ from headrace.pipeline.engines.verdict import Output, Side, Verdict
 from headrace.schemas.columns import Array, ColumnType
 from headrace.schemas.errors import ServiceError
 from headrace.schemas.service_file import BackendName
+
+
+class Bounds(NamedTuple):
+    """The values that an input may hold. A row with any other is a bad request, for this reason."""
+
+    least: float
+    most: float
+    because: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +37,7 @@ class Call:
     gives: Mapping[str, ColumnType]
     verdict: Verdict
     tied: Sequence[str]
+    bounds: Mapping[str, Bounds]
     #: Set where it runs in fp16.
     half: Half | None = None
 
@@ -42,7 +52,7 @@ class Call:
     @property
     def read_on_host(self) -> list[str]:
         """The inputs whose values decide which rows run, or which run together."""
-        return [*self.verdict.feeding.settings, *(self.verdict.ids.inputs if self.verdict.ids else ())]
+        return [*self.bounds, *self.verdict.feeding.settings, *(self.verdict.ids.inputs if self.verdict.ids else ())]
 
     @cached_property
     def check_ids(self) -> Callable[[Mapping[str, Array]], str | None]:

@@ -52,7 +52,7 @@ class Rows:
 
     def misfits(self) -> dict[int, Failure]:
         """The rows that the engines can't take."""
-        return self._past_fp16() | self._wrong_lengths()
+        return self._past_fp16() | self._out_of_bounds() | self._wrong_lengths()
 
     def _wrong_lengths(self) -> dict[int, Failure]:
         if self.layout is None:
@@ -68,6 +68,15 @@ class Rows:
             checks.append((self.columns[ref].lengths != lengths, unequal))
         return {row: failure for bad, failure in checks for row in np.flatnonzero(bad).tolist()}
 
+    def _out_of_bounds(self) -> dict[int, Failure]:
+        failures: dict[int, Failure] = {}
+        for call in self.calls:
+            for name, (least, most, because) in call.bounds.items():
+                values = _values(column := self.columns[ref := call.reads[name]])
+                rows = _rows_where(column, ~((values >= least) & (values <= most)))
+                failures |= dict.fromkeys(rows.tolist(), Failure("bad_request", f"{ref} {because}", call.node))
+        return failures
+
     def _past_fp16(self) -> dict[int, Failure]:
         """A later layer may turn an overflow into a finite number, so these rows can't be told by their answers."""
         failures: dict[int, Failure] = {}
@@ -75,7 +84,7 @@ class Rows:
             for name, limit in call.half.limits.items() if call.half else ():
                 if (column := self.columns.get(ref := call.reads[name])) is None:
                     continue
-                values = column.values if isinstance(column, Ragged) else column
+                values = _values(column)
                 if not -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
                     message = f"{ref} has values past {limit:.3g}, which could overflow in fp16; {_CURE}"
                     rows = _rows_where(column, np.isfinite(values) & (np.abs(values) > limit))
@@ -220,8 +229,12 @@ def _as_column(result: Column, kind: ColumnType) -> Column:
     return Ragged.from_rows(result, kind.axis) if isinstance(result, list) else result
 
 
+def _values(column: Column) -> Array:
+    return column.values if isinstance(column, Ragged) else np.asarray(column)
+
+
 def _not_finite(column: Column) -> Indices:
-    values = column.values if isinstance(column, Ragged) else np.asarray(column)
+    values = _values(column)
     return _rows_where(column, ~np.isfinite(values)) if values.dtype.kind == "f" else np.arange(0)
 
 

@@ -1,11 +1,14 @@
 """Joining tensors, and changing their type."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from headrace.pipeline.engines.chain import Bounds
+from headrace.pipeline.engines.model import Model
 from headrace.pipeline.op import register
 from headrace.pipeline.ops.tensor_op import Graph, Known, TensorOp, cast, constant, float_type
 from headrace.schemas.columns import NUMERIC_DTYPES, ColumnType
@@ -28,6 +31,9 @@ class Cast(TensorOp[CastConfig]):
 
     def graph(self, inputs: Known) -> Graph:
         return {"y": ColumnType(self.config.dtype, inputs["x"].shape)}, f"y = {cast('x', self.config.dtype)}"
+
+    def bounds(self, model: Model, takes: Known) -> Mapping[str, Bounds]:
+        return _narrowed(takes, self.config.dtype)
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,9 @@ class Concat(TensorOp[ConcatConfig]):
         lines.append(f"y = Concat<axis = -1>({', '.join(f'{port}_part' for port in ports)})")
         return {"y": ColumnType(dtype, (*shapes[0][:-1], sum(shape[-1] for shape in shapes)))}, "\n".join(lines)
 
+    def bounds(self, model: Model, takes: Known) -> Mapping[str, Bounds]:
+        return _narrowed(takes, self.config.dtype) if self.config.dtype else {}
+
 
 @dataclass(frozen=True)
 class WeightedAverageConfig:
@@ -80,6 +89,24 @@ class WeightedAverage(TensorOp[WeightedAverageConfig]):
             lines.append(f"{port}_part = Mul({port}_cast, {port}_share)")
         lines.append(f"y = Sum({', '.join(f'{port}_part' for port in ports)})")
         return {"y": ColumnType(dtype, shapes.pop())}, "\n".join(lines)
+
+
+def _narrowed(takes: Known, dtype: str) -> dict[str, Bounds]:
+    """Engines give anything at all for a value that an integer type can't hold."""
+    if not dtype.startswith(("int", "uint")):
+        return {}
+    held, bounds = np.iinfo(dtype), {}
+    for name, kind in takes.items():
+        least, most = held.min, held.max
+        if kind.dtype.startswith("float"):
+            # The nearest floats that lose only their fraction.
+            with np.errstate(over="ignore"):
+                ends = np.array([least - 1.0, most + 1.0], kind.dtype)
+            least, most = np.nextafter(ends, np.zeros_like(ends))
+            least = ends[0] if float(ends[0]) == held.min else least
+        if not np.can_cast(kind.dtype, dtype):
+            bounds[name] = Bounds(least, most, f"holds a value that does not fit {dtype}")
+    return bounds
 
 
 def _listing(inputs: Known) -> str:

@@ -1,11 +1,15 @@
 """`infer`: one of the service's models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from headrace.pipeline.engines.chain import Bounds
 from headrace.pipeline.engines.model import Model
+from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.op import EngineOp, Types, register
 from headrace.pipeline.resources import Resources
+from headrace.schemas.columns import ColumnType
+from headrace.schemas.errors import suggest
 
 
 @dataclass(frozen=True)
@@ -20,3 +24,20 @@ class Infer(EngineOp[InferConfig]):
 
     def model(self, inputs: Types, resources: Resources) -> Model:
         return resources.loaded_model(self.config.model)
+
+    def bounds(self, model: Model, takes: Mapping[str, ColumnType]) -> Mapping[str, Bounds]:
+        """An ONNX graph shows its tables, and a plan does not."""
+        counts = model.spec.ids
+        for name in counts.keys() - takes.keys():
+            raise ValueError(f'model "{model.name}" has no input "{name}" for its ids; {suggest(name, takes)}')
+        for name, kind in () if isinstance(model, OnnxModel) else takes.items():
+            if kind.dtype in ("int32", "int64") and not (kind.bound or kind.is_mask or name in counts):
+                raise ValueError(
+                    f'model "{model.name}" is a plan, which would answer an id outside its table with nonsense. Give '
+                    f"it ids: {{{name}: N}} for a table of N entries, or ids: {{{name}: null}} if these are not ids"
+                )
+        return {
+            name: Bounds(0, count - 1, f"holds an id outside the model's table, which has the ids 0 to {count - 1}")
+            for name, count in counts.items()
+            if count
+        }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from pydantic import FiniteFloat
 
 from headrace.pipeline.op import register
@@ -58,7 +59,16 @@ class TopK(TensorOp[TopKConfig]):
         if k > (size := require_fixed_end(x)):
             raise ValueError(f'k is {k}, but "x" has only {size} values')
         shape = (*x.shape[:-1], k)
-        body = f"X = {cast('x', dtype)} k = Constant<value_ints = [{k}]>() values, indices = TopK<axis = -1>(X, k)"
+        # TopK puts NaN anywhere. As in PyTorch it comes first here, where it is seen.
+        body = f"""
+            X = {cast("x", dtype)}
+            k = Constant<value_ints = [{k}]>()
+            top = {constant(np.inf, dtype)}
+            missing = IsNaN(X)
+            ranks = Where(missing, top, X)
+            largest, indices = TopK<axis = -1>(ranks, k)
+            values = GatherElements<axis = -1>(X, indices)
+        """
         return {"values": ColumnType(dtype, shape), "indices": ColumnType("int64", shape)}, body
 
 

@@ -252,3 +252,16 @@ def test_a_token_that_the_model_has_no_vector_for_is_a_bad_request(backend, writ
     with Pipeline.from_file(write_service(text), "main", backend) as run, pytest.raises(RequestError) as raised:
         run({"text": ["the class", "the zyzzyva"]})
     assert (raised.value.code, raised.value.row) == ("bad_request", 1)
+
+
+def test_a_plan_that_reads_ids_must_be_told_its_tables_size(tensorrt, write_service, tmp_path):
+    graph = "(int64[n] x) => (float[n, 4] y) {y = Gather(table, x)}"
+    text = one_model(tmp_path, graph, "int64", model="max_rows: 4", table=TABLE)
+    Pipeline.from_file(write_service(text), "main", tensorrt).close()
+    text = text.replace("model.onnx", str(*(tmp_path / "cache").rglob("*.plan")))
+    with pytest.raises(ServiceError, match=r"is a plan.* ids: \{x: N\}"):
+        Pipeline.from_file(write_service(text), "main", tensorrt)
+    with Pipeline.from_file(write_service(text.replace("max_rows: 4", "ids: {x: 600}")), "main", tensorrt) as run:
+        assert run({"x": [599]})["y"].tolist() == [TABLE[599].tolist()]
+        with pytest.raises(RequestError, match=r"bad_request .* at row 1: .*0 to 599"):
+            run({"x": [0, 600]})

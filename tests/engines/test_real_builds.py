@@ -51,7 +51,7 @@ def test_every_tensor_op_builds(write_service, tmp_path, name, code):
           odds: {op: sigmoid, reads: {x: cast.y}}
           top: {op: top_k, reads: {x: cast.y}, config: {k: 2}}
           sure: {op: threshold, reads: {x: cast.y}, config: {at_least: 0.1, below: 0.9}}
-          whole: {op: cast, reads: {x: cast.y}, config: {dtype: int32}}
+          whole: {op: cast, reads: {x: cast.y}, config: {dtype: bool}}
           both: {op: concat, reads: {a: cast.y, b: cast.y}}
           blend: {op: weighted_average, reads: {a: cast.y, b: cast.y}}
           scaled: {op: scale_image, reads: {x: request.image}, config: {mean: [1, 2, 3]}}

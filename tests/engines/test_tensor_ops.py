@@ -5,9 +5,9 @@ import onnx
 import onnxruntime
 import pytest
 
-from headrace.pipeline import Pipeline, ServiceError
+from headrace.pipeline import Pipeline, RequestError, ServiceError
 from tests.engines import services
-from tests.engines.services import floats
+from tests.engines.services import floats, one_model
 from tests.support import minilm, models
 from tests.support.english import english
 
@@ -64,8 +64,10 @@ def test_each_tensor_op_agrees_with_numpy_and_unwanted_ones_are_not_run(backend,
             assert list(made) == (wanted or list(expected)) and nodes in (None, {one.name for one in run.timings})
             for name, column in made.items():
                 np.testing.assert_allclose(column, expected[name], atol=1e-4, err_msg=name)
-        # The image reaches the GPU as bytes, and is scaled there.
-        assert all(bool(one.device_ns) == (backend == "tensorrt") for one in run.timings)
+        # The image reaches the GPU as bytes, and is scaled there. Floats are checked on the host before they are cut.
+        assert all(
+            bool(one.device_ns) == (backend == "tensorrt" and one.name not in ("whole", "both")) for one in run.timings
+        )
 
 
 @pytest.mark.parametrize(
@@ -110,3 +112,31 @@ def test_a_long_document_gives_a_vector_and_a_span_for_each_window(backend, writ
         means = np.concatenate([session.run(None, minilm.pad([own.ids]))[0].mean(axis=1) for own in windows])
         np.testing.assert_allclose(vectors, means / np.linalg.norm(means, axis=1, keepdims=True), atol=5e-3)
     assert len(made["span"][0]) > 3 and made["span"][0][-1, 1] == len(texts[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "fits", "strays"),
+    [
+        ("float32", "uint8", [-0.9, 255.9], [-1, 256, np.nan, np.inf]),
+        ("float32", "int32", [-(2**31), 2**31 - 128], [2**31, -(2**32)]),
+        ("float16", "int32", [-65_504, 65_504], [np.inf, -np.inf]),
+        ("int64", "int8", [-128, 127], [128, -129]),
+    ],
+)
+def test_cast_refuses_a_value_that_an_integer_type_cannot_hold(write_service, source, target, fits, strays):
+    node = f"{{op: cast, reads: request, config: {{dtype: {target}}}}}"
+    text = f"workflows: {{main: {{inputs: {{x: {source}}}, nodes: {{whole: {node}}}, outputs: {{y: whole.y}}}}}}"
+    with Pipeline.from_file(write_service(text), "main") as run:
+        assert run({"x": fits})["y"].tolist() == list(map(int, fits))
+        for stray in strays:
+            with pytest.raises(RequestError, match=f"bad_request .* at row 2: .*does not fit {target}"):
+                run({"x": [*fits, stray]})
+
+
+def test_top_k_puts_nan_first(backend, write_service, tmp_path):
+    graph = "(float[n, 4] x) => (float[n, 4] y) {y = Identity(x)}"
+    text = one_model(tmp_path, graph, "{dtype: float32, shape: [4]}", model="max_rows: 4")
+    text = text.replace("model: only}}", "model: only}}, top: {op: top_k, reads: {x: only.y}, config: {k: 2}}")
+    with Pipeline.from_file(write_service(text.replace("y: only.y}\n", "y: top.values}\n")), "main", backend) as run:
+        made = run({"x": [[1, 5, np.nan, 2], [np.nan, 1, 2, 3]]})["y"]
+    np.testing.assert_array_equal(made, [[np.nan, 5], [np.nan, 3]])

@@ -341,3 +341,12 @@ with Pipeline.from_file({str(service)!r}, "main") as run:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+@pytest.mark.parametrize(("centering", "left"), [("round", 2), ("floor", 1)])
+def test_a_crop_that_cannot_be_centred_goes_where_each_library_puts_it(write_service, centering, left):
+    node = {"op": "decode_image", "reads": "request", "config": {"crop": 2, "centering": centering}}
+    workflows = {"main": {"inputs": {"image": "bytes"}, "nodes": {"d": node}, "outputs": {"y": "d.y"}}}
+    Image.fromarray(np.tile(np.arange(5, dtype=np.uint8), (2, 1))).save(file := io.BytesIO(), "PNG")
+    with Pipeline.from_file(write_service("{}", workflows=workflows), "main") as run:
+        assert run({"image": [file.getvalue()]})["y"][0, 0, :, 0].tolist() == [left, left + 1]
