@@ -33,6 +33,8 @@ class Edition:
     programs: dict[Chain, Program] = field(default_factory=dict)
     #: By the node as the plans have it, the one that has taken its place because its files changed.
     nodes: dict[Any, Any] = field(default_factory=dict)
+    #: By model, why example rows did not show that it works.
+    doubts: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.key = uuid.uuid4().bytes

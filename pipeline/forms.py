@@ -50,16 +50,19 @@ def _from_lists(rows: Sequence[Any]) -> tuple[Column, list[str] | None]:
         leaves = list(chain.from_iterable(leaves))
     if kinds <= {str, bytes}:
         return rows, None
-    if is_even and len(kinds) == 1 and np.ndarray not in kinds:
-        return np.asarray(rows), None
+    is_uniform = is_even and len(kinds) == 1 and np.ndarray not in kinds
+    # Python's integers are int64, or past that, uint64.
+    if is_uniform and ((whole := np.asarray(rows)).dtype == np.int64 or kinds != {int}):
+        return whole, None
     arrays = list(map(np.asarray, rows))
     if {one.dtype.kind for one in arrays if one.size} == {"U"} and kinds <= {str, np.str_, np.ndarray}:
         return [one.tolist() for one in arrays], None
     forms = [f"{one.dtype}{one.shape}" for one in arrays]
     if any(one.dtype.kind not in "biuf" for one in arrays):
-        raise ValueError("expected an array with rows first, a Ragged, or a list of str or of bytes")
+        raise ValueError("expected an array with rows first, a Ragged, or for each row numbers, a str, texts or bytes")
     if len({one.shape for one in arrays}) == 1:
-        return np.stack(arrays), forms if len(set(forms)) > 1 else None
+        dtype = np.uint64 if kinds == {int} and min(leaves) >= 0 else None
+        return np.array(rows, dtype), forms if len(set(forms)) > 1 else None
     filled = [one for one in arrays if one.size] or arrays[:1]
     if len({one.shape[1:] for one in filled}) > 1 or not all(one.ndim for one in arrays):
         raise ValueError("its rows differ in shape, and only the first of a row's sizes may vary")

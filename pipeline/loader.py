@@ -27,6 +27,7 @@ _SETTLE_S = 0.2
 #: Makes the calling thread's edition ready to serve, or raises. Returns the chains that it would run.
 Prepare: TypeAlias = Callable[[], Iterable[Chain]]
 _Offer: TypeAlias = tuple[Group, Choice]
+_LeftOut: TypeAlias = frozenset[_Offer]
 
 
 class _Doubtful(ValueError):
@@ -46,7 +47,8 @@ class Loader:
         self._choices: dict[Group, list[Choice]] = {}
         #: For good, and for one trial. A version whose files change is another.
         self._refused: set[_Offer] = set()
-        self._left_out: frozenset[_Offer] = frozenset()
+        self._left_out: _LeftOut = frozenset()
+        #: The models that a start may serve although they are in doubt.
         self._doubted: set[str] = set()
         self._unreadable: dict[Group, str] = {}
 
@@ -60,11 +62,14 @@ class Loader:
 
     def start(self, prepare: Prepare) -> None:
         """Where the highest versions can't be served, it takes the fewest steps back. Or it raises their error."""
-        try:
-            self.shelf.edition = self._search(prepare, (ServiceError, EngineError, _Doubtful))
-        except _Doubtful:
-            self._doubted = set(self.service.file.models)
-            self.shelf.edition = self._search(prepare, (ServiceError, EngineError))
+        errors: dict[_LeftOut, Exception] = {}
+        edition = self._step_back(prepare, errors)
+        if not edition and any(isinstance(error, _Doubtful) for error in errors.values()):
+            self._doubted, errors = set(self.service.file.models), {}
+            edition = self._step_back(prepare, errors)
+        if not edition:
+            raise errors[frozenset()]
+        self.shelf.edition = edition
 
     def reload(self, prepare: Prepare) -> None:
         """All that is new goes live in one swap. It returns once the old versions are freed."""
@@ -76,7 +81,7 @@ class Loader:
         self._choices = {
             group: [one for one in self._from_served(group) if one in own] for group, own in before.items()
         }
-        new = self._search(prepare, (Exception,))
+        new = self._all_that_load(prepare)
         changed = {group: choice for group, choice in new.choices.items() if choice != old.choices.get(group, choice)}
         if not changed or any(choice not in self._from_served(group) for group, choice in changed.items()):
             self._release(new, old)
@@ -88,54 +93,75 @@ class Loader:
         for group, choice in changed.items():
             log.info("serving a new version", extra={"of": _names(group), "version": str(number_of(choice[0]))})
 
+    def reconsider(self) -> None:
+        """Something else that the refused versions depend on has changed."""
+        self._refused.clear()
+
     def need(self, section: str, name: str) -> Edition:
         """The calling thread's edition, with this model or table in it."""
         edition, group = self.shelf.for_batch(), self._offers.group_of(section, name)
         if group not in edition.choices:
-            with self.service.source.blame((section, name, "source"), f'{section[:-1]} "{name}"'):
+            subject = _names(group) if group[1:] else f'{section[:-1]} "{name}"'
+            with self.service.source.blame((section, name, "source"), subject):
                 self._open_best(edition, group)
         return edition
 
-    def _search(self, prepare: Prepare, faults: tuple[type[Exception], ...]) -> Edition:
-        served = self.shelf.edition
-        trials: deque[frozenset[_Offer]] = deque([frozenset()])
-        errors: dict[frozenset[_Offer], Exception] = {}
+    def _step_back(self, prepare: Prepare, errors: dict[_LeftOut, Exception]) -> Edition | None:
+        trials: deque[_LeftOut] = deque([frozenset()])
         while trials and len(errors) < _MAX_TRIALS:
-            self._left_out, edition = (left_out := trials.popleft()), Edition()
             try:
-                self._try(edition, prepare)
-            except BaseException as error:
-                steps_back = [left_out | {one} for one in edition.choices.items() if self._usable(one[0])[1:]]
-                self._release(edition, served)
-                if not isinstance(error, faults):
-                    raise
+                edition = self._try(edition_tried := Edition(), prepare, left_out := trials.popleft())
+            except (ServiceError, EngineError, _Doubtful) as error:
                 errors[left_out] = error
-                if served.choices or not (left_out and isinstance(error, _Doubtful)):
-                    trials += [one for one in steps_back if one not in trials]
+                tried = [one for one in edition_tried.choices.items() if self._usable(one[0])[-1] != one[1]]
+                trials += [own for one in tried if (own := left_out | {one}) not in trials]
                 continue
-            finally:
-                self._left_out = frozenset()
             for offer in left_out:
                 self._refuse(offer, errors.get(left_out - {offer}, errors[frozenset()]))
             return edition
-        if served.choices:
-            # Or each look for new versions would repeat these same trials.
-            for offer in trials[0] if trials else ():
-                self._refuse(offer, errors[frozenset()])
-        raise errors[frozenset()]
+        return None
 
-    def _try(self, edition: Edition, prepare: Prepare) -> None:
+    def _all_that_load(self, prepare: Prepare) -> Edition:
+        """If the best of all don't load together, each group's are tried alone, to find those at fault."""
         served = self.shelf.edition
-        with self.shelf.pinning(edition):
-            for group in list(served.choices):
-                self._open_best(edition, group)
-            if served.choices and edition.choices == served.choices:
-                return
-            doubts = {call.model.name: doubt for chain in prepare() for call, doubt in chain.doubts()}
-        for name in doubts.keys() - self._doubted:
-            if self._usable(self._offers.group_of("models", name))[1:]:
-                raise _Doubtful(doubts[name])
-        self._doubted = set(doubts)
+        while True:
+            try:
+                return self._try(tried := Edition(), prepare, frozenset())
+            except Exception as error:
+                new = [one for one in tried.choices.items() if one[1] != served.choices.get(one[0], one[1])]
+                if not new:
+                    raise
+                faults = {offer: problem for offer in new if new[1:] and (problem := self._alone(offer, prepare))}
+                for offer, problem in (faults or {new[-1]: error}).items():
+                    self._refuse(offer, problem)
+
+    def _alone(self, offer: _Offer, prepare: Prepare) -> Exception | None:
+        """What goes wrong where only this is new."""
+        others = frozenset((group, one) for group, own in self._choices.items() for one in own) - {offer}
+        try:
+            self._release(self._try(Edition(), prepare, others), self.shelf.edition)
+        except Exception as error:
+            return error
+        return None
+
+    def _try(self, edition: Edition, prepare: Prepare, left_out: _LeftOut) -> Edition:
+        served, self._left_out = self.shelf.edition, left_out
+        try:
+            with self.shelf.pinning(edition):
+                for group in list(served.choices):
+                    self._open_best(edition, group)
+                chains = prepare() if edition.choices != served.choices or not served.choices else ()
+            edition.doubts = {call.model.name: doubt for chain in chains for call, doubt in chain.doubts()}
+            self._left_out = frozenset()
+            for name in edition.doubts.keys() - served.doubts.keys() - (set() if served.choices else self._doubted):
+                if self._usable(self._offers.group_of("models", name))[1:]:
+                    raise _Doubtful(edition.doubts[name])
+        except BaseException:
+            self._release(edition, served)
+            raise
+        finally:
+            self._left_out = frozenset()
+        return edition
 
     def _usable(self, group: Group) -> list[Choice]:
         if group not in self._choices:

@@ -100,13 +100,13 @@ class Node:
     def _call(self, op: EngineOp[Any], model: Model, inputs: Types, backends: Backends) -> Call:
         ports = op.ports(list(inputs))
         reads = {port: self.reads[name] for port, name in ports.items()}
-        takes, feeding = binding.fit(model, {port: inputs[name] for port, name in ports.items()}, reads)
+        takes, feedings = binding.fit(model, {port: inputs[name] for port, name in ports.items()}, reads)
         half, bounds = None, op.bounds(model, takes)
         if not model.version:
             verdict = binding.trusted(model, takes, op.pad_sides, needs_mask=not op.per_position)
         else:
             try:
-                verdict = verdict_on(model, takes, feeding, backends.cache)
+                verdict = verdict_on(model, takes, feedings, backends.cache)
                 model = model.rewritten(verdict.feeding, verdict.outputs)
                 if backends.wants_half(model):
                     half = judge_half(model, takes, verdict, backends.cache)

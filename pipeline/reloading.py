@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -29,10 +29,15 @@ class Reloader:
         self._plans, self._tasks, self._pools, self._threads = plans, tasks, list(pools), threads
         #: Each node of the plans, as it is bound to the versions being served, and to those being tried.
         self._served = self._tried = {node: node for plan in plans.values() for node in plan.nodes}
+        self._stamps: list[Hashable] = []
         loader.on_release = self._close
 
     def reload(self) -> None:
         before = self._loader.shelf.edition
+        paths = (source for node in self._served.values() for source in list(node.uses.files) if node.op.is_built_in())
+        if (stamps := list(map(self._resources.stamp, paths))) != self._stamps and self._stamps:
+            self._loader.reconsider()
+        self._stamps = stamps
         try:
             self._loader.reload(self._prepare)
         finally:
@@ -71,7 +76,9 @@ class Reloader:
 
     def _rewired(self, name: str, plan: Plan) -> dict[Node, Node]:
         served = {node.name: self._served[node] for node in plan.nodes}
-        binder = _Rebinder({node.op_name: node.op for node in plan.nodes}, self._resources, served)
+        binder = _Rebinder(
+            {node.op_name: node.op for node in plan.nodes}, self._resources, served, plan.wiring.dag.ancestors
+        )
         wiring = Wiring(plan.wiring.spec, self._resources.service.source, ("workflows", name), binder)
         bound = {node.name: node for node in wiring.nodes}
         for node in plan.nodes:
@@ -107,19 +114,28 @@ class _Rebinder(FromFile):
     """A node that nothing has changed for is left as it is. One keeps its `uses` while its instances can stay."""
 
     served: Mapping[str, Node]
+    ancestors: Mapping[str, Collection[str]]
 
     def bind(self, node: Node, inputs: Types) -> Node:
-        before, shelf = self.served[node.name], self.resources.shelf
-        # A user's op may read a file of its own only once, so it is set up again only for a model's files.
-        files = {
-            source: stamp for source, stamp in before.uses.files.items() if node.op.is_built_in() or "://" in source
-        }
+        before = self.served[node.name]
+        kin = (
+            other
+            for name, other in self.served.items()
+            if name in self.ancestors[node.name] or node.name in self.ancestors[name]
+        )
+        # A plain path's file goes with the models on its node's branch. A user's op reads its own files only once.
+        rereads = node.op.is_built_in() and any(map(self._has_new_model, kin))
+        files = {source: stamp for source, stamp in before.uses.files.items() if rereads or "://" in source}
         if any(self.resources.stamp(source) not in (stamp, None) for source, stamp in files.items()):
             return super().bind(node, inputs)
-        name = before.call.model.name if before.call and before.call.model.version else ""
-        if inputs == before.inputs and shelf.for_batch().models.get(name) is shelf.edition.models.get(name):
+        if inputs == before.inputs and not self._has_new_model(before):
             return before
         return replace(super().bind(node, inputs), uses=before.uses, common=before.common)
+
+    def _has_new_model(self, node: Node) -> bool:
+        new, old = self.resources.shelf.for_batch().models, self.resources.shelf.edition.models
+        names = [node.call.model.name] if node.call and node.call.model.version else node.uses.models
+        return any(new.get(name) is not old.get(name) for name in names)
 
 
 def _form(kind: ColumnType | None) -> object:

@@ -16,6 +16,10 @@ class DownloadError(HeadraceError):
     pass
 
 
+class _Absent(ValueError):
+    """The Hub has the repository, and says that this file is not in it."""
+
+
 @dataclass(frozen=True)
 class File:
     path: Path
@@ -38,14 +42,14 @@ class File:
         def exists() -> bool:
             try:
                 return bool(self.sibling(name))
-            except ValueError:
+            except _Absent:
                 return False
 
         try:
             # A commit's files never change, and a restart must not need the network to learn that one is absent.
             key = [self.repository, self.version, self.path_in_repository, name]
             return self.sibling(name) if cache.finding("hub", key, bool, exists) else None
-        except DownloadError as error:
+        except (DownloadError, ValueError) as error:
             log.warning("going on without a file that may not exist", extra={"because": str(error)})
             return None
 
@@ -87,19 +91,21 @@ def _from_hub(repository: str, name: PurePosixPath, revision: str | None) -> Fil
     address = f"hf://{repository}/{name}"
     # A copy on disk is used without asking the Hub, so a restart needs no network.
     found = try_to_load_from_cache(repository, str(name), revision=revision)
-    absent = ValueError(f"the Hub has no {address}; for a private one, set HF_TOKEN")
+    missing = f"the Hub has no {address}; for a private one, set HF_TOKEN"
     if not isinstance(found, str):
         log.info("downloading", extra={"source": address})
         try:
             found = hf_hub_download(repository, str(name), revision=revision)
         except errors.RevisionNotFoundError:
             raise ValueError(f"{repository} has no revision {revision}") from None
-        except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError):
-            raise absent from None
+        except errors.RemoteEntryNotFoundError:
+            raise _Absent(missing) from None
+        except errors.RepositoryNotFoundError:
+            raise ValueError(missing) from None
         except Exception as error:
             # A mirror may say so without the Hub's own headers.
-            if getattr(getattr(error.__cause__, "response", None), "status_code", None) in (403, 404):
-                raise absent from None
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                raise _Absent(missing) from None
             raise DownloadError(
                 f"could not download {address} ({type(error.__cause__ or error).__name__}). Check that this "
                 "machine reaches huggingface.co and has disk space, set HF_ENDPOINT to a mirror, or copy "

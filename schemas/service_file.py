@@ -117,7 +117,7 @@ class ModelSpec(Section):
     min_length: Count = 1
     """The shortest row that the model takes, where a length varies."""
     ids: dict[str, Count | None] = {}
-    """For a .plan: {INPUT: the size of the table that it indexes}, with null for integers that are not ids."""
+    """Where its tables can't be seen, as in a .plan: {INPUT: its table's size}, or null for what is no id."""
     threads: Count | None = None
     """On ONNX Runtime, the cores that one piece may use. The default is 1, and up to 4 for a piece that runs alone."""
     tolerance: Annotated[float, Field(gt=0)] = 0.02

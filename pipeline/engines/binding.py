@@ -1,5 +1,6 @@
 """How columns fit a model's inputs, and which columns it then gives."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,19 +9,53 @@ from headrace.pipeline.engines.model import Model, Port
 from headrace.pipeline.engines.verdict import Feeding, Output, Side, Verdict
 from headrace.schemas.columns import ColumnType
 
+_ROWS = re.compile(r"n|b|bs|rows|.*batch.*", re.IGNORECASE)
+
 
 def fit(
     model: Model, columns: Mapping[str, ColumnType | None], refs: Mapping[str, str]
-) -> tuple[dict[str, ColumnType], Feeding]:
-    """The types that it takes. Raises `ValueError` on a mismatch."""
-    takes, settings, scalars, sizes = {}, [], [], set()
-    for name, port in model.inputs.items():
-        takes[name] = kind = columns[name] or _as_declared(port, name, model, refs[name])
+) -> tuple[dict[str, ColumnType], list[Feeding]]:
+    """The types that it takes, and the ways in which they could be fed, the likeliest first.
+
+    Raises `ValueError` on a mismatch.
+    """
+    takes = {name: columns[name] or _as_declared(port, name, model, refs[name]) for name, port in model.inputs.items()}
+    labels = {name: _possible_rows(port) for name, port in model.inputs.items()}
+    feedings, errors = [], []
+    others = dict.fromkeys(label for own in labels.values() for label in own)
+    for label in sorted(["", *others], key=lambda label: "batch" not in str(label).lower()):
+        try:
+            axes = {name: own[label] for name, own in labels.items() if label in own}
+            feedings.append(_feeding(model, takes, refs, axes))
+        except ValueError as error:
+            errors.append(error)
+    if not feedings:
+        raise errors[0]
+    return takes, feedings
+
+
+def _possible_rows(port: Port) -> dict[object, int]:
+    """By their names, the later dimensions that may hold its rows."""
+    if port.shape and _ROWS.fullmatch(str(port.shape[0])):
+        return {}
+    sizes = list(enumerate(port.shape))[1:]
+    return {
+        size or (at,): at
+        for at, size in sizes
+        if not isinstance(size, int) or (size == 1 and not isinstance(port.shape[0], int))
+    }
+
+
+def _feeding(model: Model, takes: Mapping[str, ColumnType], refs: Mapping[str, str], axes: dict[str, int]) -> Feeding:
+    settings, scalars, sizes = [], [], set()
+    for name, kind in takes.items():
+        port, axis = model.inputs[name], axes.get(name, 0)
+        port = Port(port.dtype, (*port.shape[axis : axis + 1], *port.shape[:axis], *port.shape[axis + 1 :]))
         if kind.dtype == port.dtype == "str" and kind.varies:
             raise ValueError(f"a model takes a fixed number of texts for each row, but {refs[name]} is {kind}")
         if kind.dtype != port.dtype:
             fits = False
-        elif fits := kind.shape == port.shape:
+        elif fits := kind.shape == port.shape and not axis:
             settings.append(name)
         elif fits := not kind.shape and port.row_shape == (1,):
             scalars.append(name)
@@ -28,12 +63,13 @@ def fit(
             pairs = zip(port.row_shape, kind.shape, strict=False)
             fits = len(kind.shape) == len(port.shape) - 1 and all(want in (got, -1) for want, got in pairs)
         if not fits:
-            raise ValueError(f'model "{model.name}" takes "{name}" as {port}, but {refs[name]} is {kind}')
+            hint = "; the model's first dimension is for rows" if len(kind.shape) == len(port.shape) else ""
+            raise ValueError(f'model "{model.name}" takes "{name}" as {port}, but {refs[name]} is {kind}{hint}')
         if name not in settings and isinstance(port.shape[0], int):
             sizes.add(port.shape[0])
     if len(sizes) > 1:
         raise ValueError(f'the inputs of model "{model.name}" have differing batch sizes: {sorted(sizes)}')
-    return takes, Feeding(tuple(settings), tuple(scalars), next(iter(sizes), None))
+    return Feeding(tuple(settings), tuple(scalars), axes, next(iter(sizes), None))
 
 
 def trusted(model: Model, takes: Mapping[str, ColumnType], sides: tuple[Side, ...], needs_mask: bool) -> Verdict:

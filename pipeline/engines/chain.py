@@ -52,7 +52,8 @@ class Call:
     @property
     def read_on_host(self) -> list[str]:
         """The inputs whose values decide which rows run, or which run together."""
-        return [*self.bounds, *self.verdict.feeding.settings, *(self.verdict.ids.inputs if self.verdict.ids else ())]
+        ids, limited = self.verdict.ids.inputs if self.verdict.ids else (), self.half.limits if self.half else ()
+        return [*self.bounds, *self.verdict.feeding.settings, *ids, *limited]
 
     @cached_property
     def check_ids(self) -> Callable[[Mapping[str, Array]], str | None]:

@@ -43,6 +43,10 @@ class Model:
     words: Sequence[str] = ()
     #: It always runs at least this many rows, whatever they hold.
     least_rows = 1
+    #: At most how many positions of its input make one of its output.
+    stride = 1
+    #: It may index tables that can't be found.
+    hides_tables = True
     #: How far rounding alone may move a row's answer, as a relative error.
     noise = 2e-4
 
@@ -58,10 +62,6 @@ class Model:
     def rewritten(self, feeding: Feeding, outputs: Mapping[str, Output]) -> "Model":
         """With rows first in its inputs and in these outputs. Raises `ValueError` if it can't be."""
         raise NotImplementedError
-
-    def batch_wide(self) -> Mapping[str, str]:
-        """The outputs that its graph shows to depend on the whole batch, each with the reason."""
-        return {}
 
     def nearest_length(self, length: int) -> int:
         """Of those that it was built for."""

@@ -9,6 +9,12 @@ import onnx
 HEAVY = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention"})
 #: These read a tensor's shape, and none of its values.
 SHAPE_READERS = frozenset({"Shape", "Size"})
+_DECIDERS = frozenset(
+    {
+        *("Softmax", "LogSoftmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Relu", "Clip", "Sign", "Round"),
+        *("ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    }
+)
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -52,15 +58,28 @@ def from_values(graph: onnx.GraphProto) -> set[str]:
     return downstream(graph, (info.name for info in inputs_of(graph)), SHAPE_READERS)
 
 
-def sized_by_values(graph: onnx.GraphProto) -> set[str]:
+def sized_by_values(graph: onnx.GraphProto, *stop_at: str) -> set[str]:
     """The tensors whose size depends on what the inputs hold, as a list of hits does."""
     values, found = from_values(graph), set[str]()
     for node in graph.node:
         selects = node.op_type in ("NonZero", "NonMaxSuppression", "Unique", "Compress")
         sources = node.input[:1] if node.op_type.startswith("Scatter") else reads(node)
-        if not (values if selects else found).isdisjoint(sources):
+        if node.op_type not in stop_at and not (values if selects else found).isdisjoint(sources):
             found.update(node.output)
     return found
+
+
+def scores_behind(graph: onnx.GraphProto, output: str, values: Collection[str]) -> list[str]:
+    """What is squashed or decided on between the last heavy operator and this output, among the `values`."""
+    wanted, found = {output}, []
+    for node in reversed(graph.node):
+        if node.op_type not in HEAVY | SHAPE_READERS and not wanted.isdisjoint(node.output):
+            wanted.update(node.input)
+            found += [name for name in node.input if name in values and node.op_type in _DECIDERS]
+    learnt = downstream(
+        graph, (name for node in graph.node if node.op_type in HEAVY | {"Gather"} for name in node.output)
+    )
+    return [name for name in dict.fromkeys(found) if name in learnt]
 
 
 def tensor_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:

@@ -1,6 +1,7 @@
 """A model in ONNX: a user's file, or the graph of a tensor op."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import islice
@@ -24,15 +25,9 @@ from headrace.schemas.service_file import ModelSpec
 _DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in NUMERIC_DTYPES}
 _DTYPES[onnx.TensorProto.STRING] = "str"
 _TEXT_DTYPES = {"float32": "float", "float64": "double"}
-# These take one scale from a whole input, so rows run together would change each other's answers.
-_BATCH_WIDE_OPERATORS = {
-    "DynamicQuantizeLinear",
-    "DynamicQuantizeMatMul",
-    "DynamicQuantizeLSTM",
-    "QAttention",
-}
 _WORD_LISTS = ("cats_strings", "keys_strings", "pool_strings")
 _WORDS_FROM_EACH = 16
+_LONGEST_STRIDE = 1 << 16
 _FP16_NOISE = 5e-3
 
 
@@ -68,7 +63,12 @@ class OnnxModel(Model):
             self.noise = _FP16_NOISE
         lists = (attribute.strings for node in nodes for attribute in node.attribute if attribute.name in _WORD_LISTS)
         self.words = [word.decode(errors="replace") for words in lists for word in islice(words, _WORDS_FROM_EACH)]
-        self._operators = {node.op_type for node in nodes}
+        strides = (max(attribute.ints) for node in nodes for attribute in node.attribute if attribute.name == "strides")
+        self.stride = min(math.prod(strides), _LONGEST_STRIDE)
+        tables = {tensor.name for tensor in graph.initializer if len(tensor.dims) > 1}
+        bodies = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
+        inner = (node for body in bodies for node in onnx_graph.all_nodes(body))
+        self.hides_tables = any(node.op_type.startswith("Gather") and node.input[0] in tables for node in inner)
         self._rewritten: dict[bytes, OnnxModel] = {}
 
     @classmethod
@@ -111,15 +111,7 @@ class OnnxModel(Model):
         return onnx.load_from_string(self.content) if isinstance(self.content, bytes) else _read(self.content)
 
     def open(self) -> Run:
-        if "OneHotEncoder" not in self._operators:
-            return open_reference(self.content, self.folder)
-        # Example rows can't know which categories belong in which column, so none may be an error.
-        proto = self.proto()
-        for node in proto.graph.node:
-            for attribute in node.attribute:
-                if (node.op_type, attribute.name) == ("OneHotEncoder", "zeros"):
-                    attribute.i = 1
-        return open_reference(proto.SerializeToString(), self.folder)
+        return open_reference(self.content, self.folder)
 
     def rewritten(self, feeding: Feeding, outputs: Mapping[str, Output]) -> "OnnxModel":
         if not rewrites.needs_rewriting(feeding, outputs):
@@ -132,12 +124,6 @@ class OnnxModel(Model):
             files = (proto.SerializeToString(), self.folder, self.weight_files)
             kept[key] = OnnxModel(self.name, self.version, self.spec, proto, *files)
         return kept[key]
-
-    def batch_wide(self) -> Mapping[str, str]:
-        if self._operators & _BATCH_WIDE_OPERATORS:
-            return dict.fromkeys(self.outputs, "it is dynamically quantised, with one scale for a whole batch")
-        sized = onnx_graph.sized_by_values(self.proto().graph) & self.outputs.keys()
-        return {name: f'"{name}" comes from a list of hits that all rows of a batch would share' for name in sized}
 
 
 def _read(path: Path) -> onnx.ModelProto:

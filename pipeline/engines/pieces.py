@@ -82,9 +82,7 @@ class Rows:
         failures: dict[int, Failure] = {}
         for call in self.calls if self.chain.half_precision else ():
             for name, limit in call.half.limits.items() if call.half else ():
-                if (column := self.columns.get(ref := call.reads[name])) is None:
-                    continue
-                values = _values(column)
+                values = _values(column := self.columns[ref := call.reads[name]])
                 if not -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
                     message = f"{ref} has values past {limit:.3g}, which could overflow in fp16; {_CURE}"
                     rows = _rows_where(column, np.isfinite(values) & (np.abs(values) > limit))

@@ -10,6 +10,7 @@ from headrace.pipeline.engines.verdict import Feeding, Output
 
 # Before this version, Slice can't be told its end at run time.
 _SLICING_OPSET = 10
+_AXES_AS_INPUT_OPSET = 13
 
 
 def make_portable(graph: onnx.GraphProto) -> bool:
@@ -33,8 +34,11 @@ def make_portable(graph: onnx.GraphProto) -> bool:
 
 
 def needs_rewriting(feeding: Feeding, outputs: Mapping[str, Output]) -> bool:
-    moved = any(output.axis != 0 or output.squeezed for output in outputs.values())
-    return moved or feeding.fills or bool(feeding.settings or feeding.scalars)
+    return bool(feeding.fills or feeding.settings or feeding.scalars or feeding.axes or _moved(feeding, outputs))
+
+
+def _moved(feeding: Feeding, outputs: Mapping[str, Output]) -> dict[str, Output]:
+    return {name: one for name, one in outputs.items() if one.axis != 0 or one.squeezed or feeding.fills}
 
 
 def put_rows_first(model: onnx.ModelProto, feeding: Feeding, outputs: Mapping[str, Output]) -> onnx.ModelProto:
@@ -46,11 +50,13 @@ def put_rows_first(model: onnx.ModelProto, feeding: Feeding, outputs: Mapping[st
         model = onnx.version_converter.convert_version(model, _SLICING_OPSET)
     graph = model.graph
     inputs = inputs_of(graph)
+    # An input that is also an output has rows first already.
+    outputs = {name: one for name, one in _moved(feeding, outputs).items() if all(name != info.name for info in inputs)}
     inner = {name: f"{name}/inner" for name in (*(info.name for info in inputs), *outputs)}
     for node in all_nodes(graph):
         for names in (node.input, node.output):
             names[:] = [inner.get(name, name) for name in names]
-    before, after = _Nodes("inputs"), _Nodes("outputs")
+    before, after = _Nodes("inputs", opset or _SLICING_OPSET), _Nodes("outputs", opset or _SLICING_OPSET)
     for info in inputs:
         before.add("Identity", _fed(before, info, feeding), output=inner[info.name])
     counted = next((info for info in inputs if info.name not in feeding.settings), inputs[0])
@@ -66,7 +72,8 @@ def put_rows_first(model: onnx.ModelProto, feeding: Feeding, outputs: Mapping[st
 
 
 class _Nodes:
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, opset: int) -> None:
+        self.opset = opset
         self.nodes: list[onnx.NodeProto] = []
         self._prefix = prefix
 
@@ -84,7 +91,8 @@ def _fed(nodes: _Nodes, info: onnx.ValueInfoProto, feeding: Feeding) -> str:
     if name in feeding.settings:
         _declare(info, sizes)
         return nodes.add("Gather", name, nodes.constant(0))
-    _declare(info, [] if name in feeding.scalars else sizes[1:])
+    axis = feeding.axes.get(name, 0)
+    _declare(info, [] if name in feeding.scalars else sizes[:axis] + sizes[axis + 1 :])
     if name in feeding.scalars:
         name = nodes.add("Reshape", name, nodes.constant([-1, 1]))
     if feeding.fills:
@@ -92,16 +100,16 @@ def _fed(nodes: _Nodes, info: onnx.ValueInfoProto, feeding: Feeding) -> str:
         name = nodes.add("Concat", name, copies, axis=0)
     if feeding.fixed_rows:
         name = nodes.add("Gather", name, nodes.constant(range(feeding.fixed_rows)))
-    return name
+    return nodes.add("Transpose", name, perm=[*range(1, axis + 1), 0, *range(axis + 1, len(sizes))]) if axis else name
 
 
 def _given(nodes: _Nodes, name: str, output: Output, feeding: Feeding, rows: str) -> str:
     axis, shape = output.axis, output.shape
     if axis is None:
-        # This must not fail a batch of several rows, where only other outputs are read.
-        if -1 in shape:
+        if output.squeezed:
             return nodes.add("Reshape", name, nodes.constant([1, *shape]))
-        return nodes.add("Reshape", name, nodes.add("Concat", nodes.constant([1]), nodes.add("Shape", name), axis=0))
+        is_input = nodes.opset >= _AXES_AS_INPUT_OPSET
+        return nodes.add("Unsqueeze", name, nodes.constant([0])) if is_input else nodes.add("Unsqueeze", name, axes=[0])
     if output.squeezed:
         ran = nodes.add("Add", rows, nodes.constant([int(feeding.spare_row)]))
         parts = [nodes.constant([size]) for size in shape]

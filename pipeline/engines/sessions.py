@@ -1,5 +1,6 @@
 """ONNX Runtime sessions, set up to share a machine with the rest of the worker."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as states
 from headrace.pipeline.cores import cpu_count
 from headrace.pipeline.engines.model import Run
 from headrace.schemas.columns import Array
+from headrace.schemas.errors import HeadraceError
 
 #: ONNX Runtime's exceptions share no base class but `Exception`.
 ONNX_RUNTIME_ERRORS: tuple[type[Exception], ...] = (
@@ -51,6 +53,9 @@ def open_reference(
         try:
             return dict(zip(names, session.run(names, dict(inputs)), strict=True))
         except ONNX_RUNTIME_ERRORS as error:
+            # That says nothing about the model, so it must not become part of its verdict.
+            if re.search(r"bad_alloc|allocate memory", str(error)):
+                raise HeadraceError(f"there is too little memory to examine a model: {error}") from None
             raise ValueError(str(error).strip()) from None
 
     return run

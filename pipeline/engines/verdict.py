@@ -14,6 +14,8 @@ class Feeding(Struct, frozen=True):
     settings: tuple[str, ...] = ()
     #: Inputs of shape [rows, 1] that are given a scalar for each row.
     scalars: tuple[str, ...] = ()
+    #: The inputs whose rows are on another dimension than the first, as those of a time-major RNN are.
+    axes: dict[str, int] = field(default_factory=dict)
     #: Its batch size, if that is fixed. Copies of a row fill it.
     fixed_rows: int | None = None
     #: It fails on one row, so it is always given a copy of a row as well.
@@ -50,8 +52,8 @@ class IdCheck(Struct, frozen=True):
     #: In ONNX. Each of its outputs holds indices.
     graph: bytes
     inputs: tuple[str, ...]
-    #: The size of the table that each output indexes.
-    sizes: dict[str, int]
+    #: The sizes of the table's dimensions that each output indexes.
+    sizes: dict[str, list[int]]
 
 
 class Verdict(Struct, frozen=True):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from headrace.pipeline.engines.chain import Bounds
 from headrace.pipeline.engines.model import Model
-from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.op import EngineOp, Types, register
 from headrace.pipeline.resources import Resources
 from headrace.schemas.columns import ColumnType
@@ -26,14 +25,14 @@ class Infer(EngineOp[InferConfig]):
         return resources.loaded_model(self.config.model)
 
     def bounds(self, model: Model, takes: Mapping[str, ColumnType]) -> Mapping[str, Bounds]:
-        """An ONNX graph shows its tables, and a plan does not."""
+        """A graph shows its tables, unless they are inside a loop or a branch. A plan does not."""
         counts = model.spec.ids
         for name in counts.keys() - takes.keys():
             raise ValueError(f'model "{model.name}" has no input "{name}" for its ids; {suggest(name, takes)}')
-        for name, kind in () if isinstance(model, OnnxModel) else takes.items():
+        for name, kind in takes.items() if model.hides_tables else ():
             if kind.dtype in ("int32", "int64") and not (kind.bound or kind.is_mask or name in counts):
                 raise ValueError(
-                    f'model "{model.name}" is a plan, which would answer an id outside its table with nonsense. Give '
+                    f'the tables of model "{model.name}" can\'t be seen, so an id outside one would get nonsense. Give '
                     f"it ids: {{{name}: N}} for a table of N entries, or ids: {{{name}: null}} if these are not ids"
                 )
         return {

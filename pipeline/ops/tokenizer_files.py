@@ -53,6 +53,7 @@ def read_tokenizer(file: File, cache: Cache) -> TokenizerFiles:
     tokenizer.no_truncation()
     if sentence.get("do_lower_case"):
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])])
+    tokenizer.encode_special_tokens = bool(own.get("split_special_tokens"))
     token = own.get("pad_token") or _settings(file, "special_tokens_map.json", cache).get("pad_token")
     token = token.get("content") if isinstance(token, dict) else token
     pad_ids = (token and tokenizer.token_to_id(token), padding.get("pad_id"), model.get("pad_token_id"), 0)
@@ -76,6 +77,9 @@ def _settings(file: File, name: str, cache: Cache) -> dict[str, Any]:
     try:
         settings = json.loads(found.path.read_bytes())
     except ValueError as error:
+        # So common a name may be anything's.
+        if name == "config.json":
+            return {}
         raise ValueError(f"{found.path} is not JSON: {error}") from None
     return settings if isinstance(settings, dict) else {}
 

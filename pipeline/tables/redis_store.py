@@ -6,7 +6,7 @@ server that was emptied, or evicted a hash, is never taken for one that lacks th
 
 import threading
 import zlib
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -74,10 +74,12 @@ class RedisStore:
 
     def versions(self) -> Sequence[Hashable]:
         with self.connected() as client:
-            if self._spec.plain:
-                return [b""]
-            current, previous = (client.get(f"{self._prefix}:{key}") for key in ("current", "previous"))
-        return list(dict.fromkeys(filter(None, [current, current and previous])))
+            return [b""] if self._spec.plain else self._kept(client)
+
+    def _kept(self, client: Any) -> list[bytes]:
+        current, previous = (client.get(f"{self._prefix}:{key}") for key in ("current", "previous"))
+        older = sorted(client.smembers(f"{self._prefix}:older"), key=lambda one: -read_info(one).version)
+        return list(dict.fromkeys(filter(None, [current, previous, *older]))) if current else []
 
     def open(self, version: Hashable) -> "RedisReader":
         assert isinstance(version, bytes)
@@ -88,19 +90,19 @@ class RedisStore:
     def hashes(self, info: Info) -> list[str]:
         return [f"{self._prefix}:{info.token}:{bucket}" for bucket in range(info.buckets)]
 
-    def load(self, info: Info, chunks: Iterable[Chunk]) -> Info:
+    def load(self, info: Info, chunks: Iterable[Chunk], keeps: Callable[[int], bool]) -> Info:
         with self.connected() as client:
             lock = client.lock(f"{self._prefix}:lock", _LOCK_S, blocking=False)
             if not lock.acquire():
                 raise ValueError(f"another load of this table is running, or was killed less than {_LOCK_S} s ago")
             try:
-                return self._load(client, lock, info, chunks)
+                return self._load(client, lock, info, chunks, keeps)
             finally:
                 with suppress(RedisError, RedisClusterException):
                     self._sweep(client)
                     lock.release()
 
-    def _load(self, client: Any, lock: Any, info: Info, chunks: Iterable[Chunk]) -> Info:
+    def _load(self, client: Any, lock: Any, info: Info, chunks: Iterable[Chunk], keeps: Callable[[int], bool]) -> Info:
         self._sweep(client)
         current = client.get(f"{self._prefix}:current")
         buckets = _CLUSTER_BUCKETS if isinstance(client, redis.RedisCluster) else _BUCKETS
@@ -120,14 +122,16 @@ class RedisStore:
             pipe.hlen(name)
         require_distinct(written, sum(pipe.execute()[1::2]) - buckets)
         lock.reacquire()
+        for older in self._kept(client)[1:]:
+            (client.sadd if keeps(read_info(older).version) else client.srem)(f"{self._prefix}:older", older)
         if current:
             client.set(f"{self._prefix}:previous", current)
         client.set(f"{self._prefix}:current", msgspec.json.encode(info := msgspec.structs.replace(info, count=written)))
         return info
 
     def _sweep(self, client: Any) -> None:
-        """Only the current version stays, and the one before it, which workers may still be reading."""
-        kept = {read_info(one).token for key in ("current", "previous") if (one := client.get(f"{self._prefix}:{key}"))}
+        """Deletes what is left of loads that failed, and of versions that are no longer kept."""
+        kept = {read_info(one).token for one in self._kept(client)}
         for written in client.smembers(f"{self._prefix}:written"):
             if (info := read_info(written)).token not in kept:
                 client.unlink(*self.hashes(info))

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -87,17 +87,17 @@ class RocksStore:
         reader.info = reader.info and msgspec.structs.replace(reader.info, version=version.number)
         return reader
 
-    def load(self, info: Info, chunks: Iterable[Chunk]) -> Info:
+    def load(self, info: Info, chunks: Iterable[Chunk], keeps: Callable[[int], bool]) -> Info:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / ".lock", blocking=False):
-                return self._load(info, chunks, self._folder / ".loading")
+                return self._load(info, chunks, keeps, self._folder / ".loading")
         except Timeout:
             raise ValueError("another load of this table is running") from None
         except OSError as error:
             raise StoreDown(f"can't write to {self._folder}: {error.strerror}") from None
 
-    def _load(self, info: Info, chunks: Iterable[Chunk], draft: Path) -> Info:
+    def _load(self, info: Info, chunks: Iterable[Chunk], keeps: Callable[[int], bool], draft: Path) -> Info:
         shutil.rmtree(draft, ignore_errors=True)
         try:
             older = versions_in(self._folder)
@@ -110,7 +110,8 @@ class RocksStore:
             shutil.rmtree(draft, ignore_errors=True)
         # The best one before it stays, to go back to.
         for version in list(dropwhile(lambda one: not _opens(one), older))[1:]:
-            if version.path.parent == self._folder.resolve() and (version.path / _INFO).exists():
+            is_own = version.path.parent == self._folder.resolve() and (version.path / _INFO).exists()
+            if is_own and not keeps(version.number):
                 shutil.rmtree(version.path)
         return info
 

@@ -1,6 +1,6 @@
 """The interface that both stores implement."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -41,8 +41,11 @@ class Store(Protocol):
 
     def open(self, version: Hashable) -> Reader: ...
 
-    def load(self, info: Info, chunks: Iterable[Chunk]) -> Info:
-        """Write a new version, which goes live whole or not at all. It sets the count, and a version of 0."""
+    def load(self, info: Info, chunks: Iterable[Chunk], keeps: Callable[[int], bool]) -> Info:
+        """Write a new version, which goes live whole or not at all. It sets the count, and a version of 0.
+
+        The version before it stays, and any older one whose number `keeps` asks for.
+        """
 
     def close(self) -> None: ...
 

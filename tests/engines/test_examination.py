@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from headrace.pipeline import Pipeline, RequestError, ServiceError
-from headrace.pipeline.engines.onnx_model import OnnxModel
+from headrace.pipeline.engines.examination import examine
 from tests.engines import services
 from tests.engines.services import floats, one_model
 from tests.support import minilm, models
@@ -61,6 +61,21 @@ def test_a_model_that_padding_leaks_into_is_not_padded(backend, write_service, t
     assert pieces(run) == [2] * 4
 
 
+@pytest.mark.parametrize("end", ["float[n, 2] y) {y = Softmax(scores)", "int64[n, 1] y) {y = ArgMax<axis = 1>(scores)"])
+def test_a_classifier_that_is_sure_of_every_example_does_not_hide_what_padding_does(
+    backend, write_service, tmp_path, tiny_bert, end
+):
+    output, last = end.split("{")
+    graph = f"""{MASKED} => ({output} {{
+        vectors = Gather(table, input_ids) word = Gather<axis = 1>(vectors, last) scores = Add(word, bias) {last}
+    }}"""
+    table, ((*_, rare, _),) = TABLE[:, :2].copy(), ids_of(["="], tiny_bert)
+    table[rare] = 0, 90
+    weights = {"table": table, "last": np.array(-2), "bias": np.float32([40, 0])}
+    with Pipeline.from_file(write_service(text_model(tmp_path, tiny_bert, graph, **weights)), "main", backend) as run:
+        assert run({"text": ["the =", "the name of a"]})["y"][:, -1].round().tolist() == [1, 0]
+
+
 def test_a_built_plan_is_examined_too(tensorrt, write_service, tmp_path, tiny_bert):
     text = text_model(tmp_path, tiny_bert, LEAKY)
     Pipeline.from_file(write_service(text), "main", tensorrt).close()
@@ -96,6 +111,38 @@ def test_only_an_output_that_mixes_rows_makes_them_run_alone(backend, write_serv
     assert pieces(run) == [5]
 
 
+def test_a_reduction_over_the_batch_is_found_although_no_example_shows_it(write_service, tmp_path):
+    graph = """(float[n, 4] x) => (float[n, 4] y) {
+        most = ReduceMax<keepdims = 0>(x) is_bytes = Greater(most, limit)
+        less = Div(x, limit) y = Where(is_bytes, less, x)
+    }"""
+    with Pipeline.from_file(write_service(one_model(tmp_path, graph, FOUR, limit=np.float32(100))), "main") as run:
+        assert run({"x": [[1] * 4, [200] * 4]})["y"][:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("sizes", ["steps, batch", "s0, s1"])
+def test_a_time_major_model_is_given_its_rows_on_the_second_dimension(backend, write_service, tmp_path, sizes):
+    graph = f"(float[{sizes}] x) => (float[{sizes}] y) {{y = CumSum(x, zero)}}"
+    text = one_model(
+        tmp_path, graph, "{dtype: float32, shape: [-1]}", model="max_length: 40, max_rows: 4", zero=np.array(0)
+    )
+    with Pipeline.from_file(write_service(text), "main", backend) as run:
+        assert [row.tolist() for row in run({"x": [[1, 2, 3], [4, 5, 6], [7]]})["y"]] == [[1, 3, 6], [4, 9, 15], [7]]
+    assert pieces(run) == [1, 2]
+
+
+def test_a_model_of_years_is_examined_on_years(write_service, tmp_path):
+    graph = "(float[n, 4] x) => (float[n, 4] y) {since = Sub(x, first) y = Sqrt(since)}"
+    with Pipeline.from_file(write_service(one_model(tmp_path, graph, FOUR, first=np.float32(1900))), "main") as run:
+        assert run({"x": [[2000] * 4] * 3})["y"].tolist() == [[10] * 4] * 3 and pieces(run) == [3]
+
+
+def test_a_model_whose_weights_are_nan_is_refused(write_service, tmp_path):
+    text = one_model(tmp_path, "(float[n, 4] x) => (float[n, 3] y) {y = MatMul(x, w)}", FOUR, w=W * np.nan)
+    with pytest.raises(ServiceError, match='"y" is NaN or infinity on every example row'):
+        Pipeline.from_file(write_service(text), "main")
+
+
 def test_a_slower_way_is_told_by_check_and_once_in_the_log(write_service, tmp_path, caplog):
     file = write_service(one_model(tmp_path, MIXING, FOUR))
     why = 'a row\'s "y" changes with the rows beside it'
@@ -113,8 +160,8 @@ def test_check_is_silent_about_a_model_that_runs_in_the_fastest_way(write_servic
 
 
 def test_a_verdict_is_kept_until_the_model_changes(write_service, tmp_path, monkeypatch):
-    opened, open_model = [], OnnxModel.open
-    monkeypatch.setattr(OnnxModel, "open", lambda model: opened.append(model.name) or open_model(model))
+    opened, probe = [], examine.probe
+    monkeypatch.setattr(examine, "probe", lambda model: opened.append(model.name) or probe(model))
     file = write_service(services.SCORER)
     for seed, runs in ((0, 1), (0, 1), (1, 2)):
         models.scorer(tmp_path / "scorer.onnx", seed)
@@ -135,9 +182,7 @@ def test_a_table_of_hits_for_the_whole_batch_goes_to_each_row_alone(write_servic
     }"""
     text = one_model(tmp_path, graph, "{dtype: float32, shape: [1]}", any=np.array([-1]), least=np.float32(least))
     with Pipeline.from_file(write_service(text), "main", "onnxruntime") as run:
-        assert np.ravel(list(run({"x": [[3], [2]]})["y"])).tolist() == [3, 2] and pieces(run) == [1, 1]
-        if least > 0:
-            assert [row.tolist() for row in run({"x": [[0], [7]]})["y"]] == [[], [7]]
+        assert [row.tolist() for row in run({"x": [[3], [-200], [2]]})["y"]] == [[3], [], [2]]
 
 
 W = models.weights(4, 3)
@@ -157,6 +202,11 @@ LAYOUTS = {
     "flattened": ("(float[n, 4] x) => (float[n] y) {a = MatMul(x, w) y = Reshape(a, flat)}", lambda x: x @ W, 1),
     "fixed at 4": ("(float[4, 4] x) => (float[4, 3] y) {y = MatMul(x, w)}", lambda x: x @ W, 4),
     "fixed at 4, rows second": ("(float[4, 4] x) => (float[4, 4] y) {y = Transpose(x)}", lambda x: x, 4),
+    "rows second in the input": (
+        "(float[4, n] x) => (float[n, 3] y) {a = Transpose(x) y = MatMul(a, w)}",
+        lambda x: x @ W,
+        9,
+    ),
     "no rows at all": ("(float[4] x) => (float[3] y) {y = MatMul(x, w)}", lambda x: x @ W, 1),
 }
 
@@ -190,13 +240,14 @@ def test_rows_run_together_only_where_they_agree_on_a_scalar_input(backend, writ
     assert pieces(run) == [1, 2, 3]
 
 
-def test_a_size_that_follows_the_length_slowly_is_not_taken_for_a_fixed_one(write_service, tmp_path):
-    graph = "(float[n, 1, t] x) => (float[n, 1, frames] y) {y = Conv<strides = [320]>(x, kernel)}"
+@pytest.mark.parametrize(("hop", "frames"), [(320, 49), (7000, 3)])
+def test_a_size_that_follows_the_length_slowly_is_not_taken_for_a_fixed_one(write_service, tmp_path, hop, frames):
+    graph = f"(float[n, 1, t] x) => (float[n, 1, frames] y) {{y = Conv<strides = [{hop}]>(x, kernel)}}"
     kernel = np.ones((1, 1, 400), np.float32)
     text = one_model(tmp_path, graph, "{dtype: float32, shape: [1, -1]}", model="min_length: 400", kernel=kernel)
     with Pipeline.from_file(write_service(text), "main", "onnxruntime") as run:
         made = run({"x": [np.ones((1, 400)), np.ones((1, 16_000))]})["y"]
-    assert [row.tolist() for row in made] == [[[400]], [[400] * 49]]
+    assert [row.tolist() for row in made] == [[[400]], [[400] * frames]]
 
 
 def test_a_row_past_the_models_table_of_positions_is_too_large(write_service, tmp_path, tiny_bert):
@@ -242,6 +293,19 @@ def test_an_id_outside_a_table_is_a_bad_request(backend, write_service, tmp_path
             run({"x": [[1, 1, 1], [2, 2, 2], stray, [3, 3, 3]]})
 
 
+def test_an_id_outside_either_dimension_of_a_table_is_a_bad_request(backend, write_service, tmp_path):
+    graph = "(int64[n, 2] x) => (float[n] y) {y = GatherND(table, x)}"
+    with Pipeline.from_file(
+        write_service(one_model(tmp_path, graph, "{dtype: int64, shape: [2]}", model="max_rows: 4", table=TABLE)),
+        "main",
+        backend,
+    ) as run:
+        assert run({"x": [[599, 3]]})["y"] == TABLE[599, 3]
+        for stray in ([600, 0], [0, 4], [-1, 0]):
+            with pytest.raises(RequestError, match="bad_request"):
+                run({"x": [stray]})
+
+
 def test_a_token_that_the_model_has_no_vector_for_is_a_bad_request(backend, write_service, tmp_path, tiny_bert):
     tokenizer = minilm.load_tokenizer(tiny_bert / "tokenizer.json")
     table = TABLE[: tokenizer.get_vocab_size()]
@@ -259,7 +323,7 @@ def test_a_plan_that_reads_ids_must_be_told_its_tables_size(tensorrt, write_serv
     text = one_model(tmp_path, graph, "int64", model="max_rows: 4", table=TABLE)
     Pipeline.from_file(write_service(text), "main", tensorrt).close()
     text = text.replace("model.onnx", str(*(tmp_path / "cache").rglob("*.plan")))
-    with pytest.raises(ServiceError, match=r"is a plan.* ids: \{x: N\}"):
+    with pytest.raises(ServiceError, match=r"can't be seen.* ids: \{x: N\}"):
         Pipeline.from_file(write_service(text), "main", tensorrt)
     with Pipeline.from_file(write_service(text.replace("max_rows: 4", "ids: {x: 600}")), "main", tensorrt) as run:
         assert run({"x": [599]})["y"].tolist() == [TABLE[599].tolist()]

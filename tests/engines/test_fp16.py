@@ -106,10 +106,15 @@ def test_a_model_that_fp16_makes_wrong_is_refused_with_no_gpu_and_still_serves_o
         np.testing.assert_allclose(run({"x": floats(3, 8)})["y"], floats(3, 8) @ W, atol=1e-3)
 
 
-def test_a_row_large_enough_to_overflow_fails_although_its_answer_would_be_finite(tensorrt, write_service, tmp_path):
-    graph = "(float[n, 8] x) => (float[n, 8] y) {a = MatMul(x, large) b = MatMul(a, small) y = Tanh(b)}"
+@pytest.mark.parametrize(("port", "dtype"), [("float", "float32"), ("int64", "int64")])
+def test_a_row_large_enough_to_overflow_fails_although_its_answer_would_be_finite(
+    tensorrt, write_service, tmp_path, port, dtype
+):
+    graph = f"""({port}[n, 8] x) => (float[n, 8] y) {{
+        floats = Cast<to = 1>(x) a = MatMul(floats, large) b = MatMul(a, small) y = Tanh(b)
+    }}"""
     eye = np.eye(8, dtype=np.float32)
-    text = one_model(tmp_path, graph, EIGHT, model=HALF, large=eye * 100, small=eye / 10_000)
+    text = one_model(tmp_path, graph, EIGHT.replace("float32", dtype), model=HALF, large=eye * 100, small=eye / 10_000)
     with Pipeline.from_file(write_service(text), "main", tensorrt) as run:
         np.testing.assert_allclose(run({"x": np.full((1, 8), 50)})["y"], np.tanh(0.5), atol=1e-3)
         with pytest.raises(RequestError, match=r"op_failed .* at row 1: .*could overflow in fp16"):
@@ -117,13 +122,14 @@ def test_a_row_large_enough_to_overflow_fails_although_its_answer_would_be_finit
 
 
 def test_an_overflow_that_no_example_showed_fails_its_row_even_behind_a_decision(tensorrt, write_service, tmp_path):
-    graph = "(int64[n, 8] x) => (float[n, 8] y) {floats = Cast<to = 1>(x) y = MatMul(floats, w)}"
-    text = one_model(tmp_path, graph, "{dtype: int64, shape: [8]}", model=HALF, w=np.eye(8, dtype=np.float32))
+    graph = "(int64[n] x) => (float[n, 8] y) {vectors = Gather(table, x) y = MatMul(vectors, w)}"
+    table, eye = np.float32([[1, 0] * 4, [0, 1] * 4, [9000] * 8]), np.eye(8, dtype=np.float32)
+    text = one_model(tmp_path, graph, "int64", model=HALF, table=table, w=9 * eye)
     text = text.replace("model: only}}", "model: only}}, sure: {op: threshold, reads: {x: only.y}, config: {below: 5}}")
     with Pipeline.from_file(write_service(text.replace("y: only.y}\n", "y: sure.y}\n")), "main", tensorrt) as run:
-        assert run({"x": [[1, 9] * 4]})["y"].tolist() == [[True, False] * 4]
+        assert run({"x": [1]})["y"].tolist() == [[True, False] * 4]
         with pytest.raises(RequestError, match=r"at row 1: only\.y overflowed in fp16"):
-            run({"x": [[1] * 8, [1, 100_000] * 4]})
+            run({"x": [0, 2]})
 
 
 def test_check_judges_minilm_whose_layer_norms_are_spelt_out():

@@ -80,6 +80,9 @@ def test_files_outside_the_folder_are_read_again_when_a_version_changes(write_se
     publish(1)
     with Pipeline.from_file(write_service(CLASSIFIER.replace("model://mood/", "")), "main") as run:
         publish(2)
+        (tmp_path / "labels.txt").write_text("half\n\nwritten")
+        assert served(run) == "1"
+        shutil.copy(tmp_path / "mood/2/labels.txt", tmp_path)
         assert served(run) == "2"
 
 
@@ -172,8 +175,13 @@ def test_a_model_and_its_table_wait_for_each_other(table, write_service, tmp_pat
         ranker.add_model(7)
         assert ranker.served(run) == 7
         shutil.rmtree(tmp_path / "ranker/7")
-        assert ranker.served(run) == 2
-    with pytest.raises(ServiceError, match="already has version 7"):
+        ranker.add_table(8)
+        ranker.add_table(9)
+        assert ranker.served(run) == ranker.after_a_restart() == 2
+    # Version 7 of the table went with its model.
+    ranker.add_model(7)
+    assert ranker.after_a_restart() == 2
+    with pytest.raises(ServiceError, match="already has version 9"):
         ranker.add_table(7)
 
 

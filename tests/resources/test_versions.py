@@ -85,12 +85,29 @@ def test_a_version_whose_weights_are_nan_is_refused(backend, write_service, publ
 
 
 def test_a_model_that_takes_no_generated_inputs_still_starts_on_its_highest_version(write_service, publish):
-    for number in (1, 2, 3):
-        publish(number, lambda path: models.save(path, "(float[n, 32] x) => (float[n, 32] score) {score = Log(x)}"))
+    graph = "(float[n, 32] x) => (float[n, 32] score) {more = Sub(x, least) score = Log(more)}"
+    for number in (2, 3):
+        publish(number, lambda path: models.save(path, graph, least=np.float32(9000)))
     with Pipeline.from_file(write_service(SERVICE), "main") as run:
-        assert not run({"x": np.ones((1, 32))})["score"].any() and run.models == {"scorer": "3"}
+        assert not run({"x": np.full((1, 32), 9001)})["score"].any() and run.models == {"scorer": "3"}
     with pytest.raises(RuntimeError, match="closed"):
         run.reload()
+
+
+def test_of_many_models_that_change_at_once_only_the_bad_ones_stay_behind(write_service, publish):
+    names = "abcde"
+    nodes = {name: {"op": "infer", "reads": "request", "config": {"model": name}} for name in names}
+    workflow = {"inputs": {"x": {"dtype": "float32", "shape": [32]}}, "nodes": nodes}
+    workflow["outputs"] = {name: f"{name}.score" for name in names}
+    file = write_service("{}", models={name: {"source": name} for name in names}, workflows={"main": workflow})
+    for name in names:
+        publish(1, folder=name)
+    with Pipeline.from_file(file, "main") as run:
+        for name in names:
+            publish(2, SPOILERS["another output"] if name in "bd" else None, name)
+        run.reload()
+        run({"x": X})
+    assert run.models == dict(zip(names, "21212", strict=True))
 
 
 def test_a_pinned_version_is_served_or_the_start_fails(write_service, publish):

@@ -32,13 +32,21 @@ FORMS = {
     '["a", "b"]': ["a", "b"],
     '"a"': "a",
     "1": tensor("int64", [], [1]),
+    str(2**63 + 1): tensor("uint64", [], [2**63 + 1]),
     "0.5": tensor("float64", [], [0.5]),
     "true": tensor("bool", [], [True]),
     "[1]": tensor("int64", [1], [1]),
     "[1, 2]": tensor("int64", [2], [1, 2]),
     "[0.5, 2]": tensor("float64", [2], [0.5, 2]),
 }
-BATCHES = [["[]"], ["[]", '["a", "b"]'], ["1", "0.5", "true"], ["[]", "[1]", "[1, 2]", "[0.5, 2]"], list(FORMS)]
+BATCHES = [
+    ["[]"],
+    ["[]", '["a", "b"]'],
+    ["1", "0.5", "true"],
+    ["1", str(2**63 + 1)],
+    ["[]", "[1]", "[1, 2]", "[0.5, 2]"],
+    list(FORMS),
+]
 
 
 @pytest.mark.parametrize("cache", [None, {"max_bytes": 1 << 20}], ids=["", "cached"])

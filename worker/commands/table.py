@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress
 
+from headrace.pipeline.folders import versions_in
 from headrace.pipeline.tables import format
 from headrace.pipeline.tables.store import Chunk, Store, StoreDown, open_store
 from headrace.schemas.errors import ServiceError, suggest
@@ -67,7 +69,7 @@ def load(
                     ) from None
                 progress.update(bar, completed=done)
 
-        store.load(info, chunks())
+        store.load(info, chunks(), partial(_has_its_models, Service.from_file(file), name))
     show(file, name)
 
 
@@ -81,6 +83,16 @@ def show(file: Path, name: str) -> None:
             print(f"table {name}: version {info.version}, format {info.format}")
             print(f"  {info.count:,} {info.ids} ids, each with {info.width} values as {info.encoding}")
             print(f"  {decimal(reader.size())} in its store")
+
+
+def _has_its_models(service: Service, table: str, version: int) -> bool:
+    """A worker may be serving such a version, however old. Where a model's folder is out of sight, it may have any."""
+    models = service.file.models
+    names = [name for names in service.file.together if table in names for name in names if name in models]
+    folders = [service.source.folder / models[name].source for name in names]
+    return bool(folders) and all(
+        not one.is_dir() or version in (own.number for own in versions_in(one)) for one in folders
+    )
 
 
 def _live(store: Store) -> format.Info | None:

@@ -15,8 +15,9 @@ Row: TypeAlias = dict[str, Array]
 
 #: Row `i` of any examples is like row `i + DISTINCT`.
 DISTINCT = 8
-#: Generated numbers are signed, positive, or all ones. A model gets the first of these that it can take.
-STYLES = range(3)
+#: Generated numbers are signed, below 1, all ones, like ages, or like years. A model gets the first that it can take.
+STYLES = range(5)
+_ONES, _LARGE = 2, {3: (20, 60), 4: (2000, 2020)}
 #: Trained models reach their largest values on ordinary sentences and their full stops, which random ids lack.
 TEXTS = (
     "The parcel came two days late, and the box was torn. I would like a refund, or else a new one by Friday.",
@@ -76,15 +77,20 @@ def stacked(takes: Mapping[str, ColumnType], rows: Sequence[Row], length: int = 
 def through(model: Model, takes: Mapping[str, ColumnType], output: str) -> Examples:
     """What a model, which has rows first, gives for its own examples."""
 
+    made: dict[tuple[int, int], Array] = {}
+
     def make(lengths: Sequence[int]) -> list[Array]:
-        usual = max(model.spec.min_length, min(_USUAL_LENGTH, model.max_length or _USUAL_LENGTH))
-        run, rows = model.open(), example_rows(takes, [length or usual for length in lengths])
         cases = [(length, at % DISTINCT) for at, length in enumerate(lengths)]
-        made = {
-            case: run(stacked(takes, [row]))[output][0, ...]
-            for case, row in dict(zip(cases, rows, strict=True)).items()
-        }
-        return [made[case] for case in cases]
+        if not made.keys() >= set(cases):
+            usual = max(model.spec.min_length, min(_USUAL_LENGTH, model.max_length or _USUAL_LENGTH))
+            run = model.open()
+            for case, row in zip(cases, example_rows(takes, [length or usual for length in lengths]), strict=True):
+                made[case] = made[case] if case in made else run(stacked(takes, [row]))[output][0, ...]
+        rows = [made[case] for case in cases]
+        # Rows of varying length are seldom asked for twice, and may be large.
+        if any(lengths):
+            made.clear()
+        return rows
 
     return Examples(f"{output} of {model.digest} on {takes}", make)
 
@@ -94,8 +100,10 @@ def _generate(kind: ColumnType, style: int, words: Sequence[str], column: int, l
     if not kind.numeric:
         texts = np.array([*words, " ".join(words), *TEXTS[: 1 if words else None]], object)
         return np.array(random.choice(texts, shape), object)
-    if kind.is_mask or style == STYLES[-1]:
+    if kind.is_mask or style == _ONES:
         return np.ones(shape, kind.dtype)
+    if style in _LARGE and not kind.bound:
+        return np.asarray(random.uniform(*_LARGE[style], shape)).astype(kind.dtype)
     is_float = kind.dtype.startswith("float")
     if (axis := _channel_axis(kind)) is not None and (is_float or kind.dtype == "uint8"):
         height, width = np.delete(shape, axis)

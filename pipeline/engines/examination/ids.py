@@ -44,8 +44,14 @@ def open_id_check(check: IdCheck) -> Callable[[Mapping[str, Array]], str | None]
             made = run(inputs)
         except ValueError:
             return "an id is outside the model's table"
-        for name, size in check.sizes.items():
-            least, most = made[name].min(initial=0), made[name].max(initial=0)
+        # With several sizes, the last dimension of the indices holds one for each.
+        columns = (
+            (made[name][..., at] if sizes[1:] else made[name], size)
+            for name, sizes in check.sizes.items()
+            for at, size in enumerate(sizes[: made[name].shape[-1]] if sizes[1:] else sizes)
+        )
+        for indices, size in columns:
+            least, most = indices.min(initial=0), indices.max(initial=0)
             # A model may count from the end on purpose.
             is_negative = least < 0 and any(np.any(one < 0) for one in inputs.values() if one.dtype.kind in "if")
             if most >= size or least < -size or is_negative:
@@ -55,7 +61,7 @@ def open_id_check(check: IdCheck) -> Callable[[Mapping[str, Array]], str | None]
     return complaint
 
 
-def _table_sizes(proto: onnx.ModelProto) -> dict[str, int]:
+def _table_sizes(proto: onnx.ModelProto) -> dict[str, list[int]]:
     """By the tensor of indices, where requests supply those, and the network does not compute them."""
     graph = proto.graph
     inputs = [info.name for info in onnx_graph.inputs_of(graph)]
@@ -63,15 +69,13 @@ def _table_sizes(proto: onnx.ModelProto) -> dict[str, int]:
     heavy = (name for node in graph.node if node.op_type in onnx_graph.HEAVY for name in node.output)
     learnt = (name for node in graph.node if node.op_type.endswith(("Classifier", "Regressor")) for name in node.output)
     supplied = onnx_graph.from_values(graph) - onnx_graph.downstream(graph, [*heavy, *learnt])
-    lookups = [
-        node
-        for node in graph.node
-        if node.op_type == "Gather" and node.input[0] not in varying and node.input[1] in supplied
-    ]
-    types, sizes = onnx_graph.tensor_types(proto) if lookups else {}, dict[str, int]()
+    lookups = [node for node in graph.node if node.op_type in ("Gather", "GatherElements", "GatherND")]
+    lookups = [node for node in lookups if node.input[0] not in varying and node.input[1] in supplied]
+    types, sizes = onnx_graph.tensor_types(proto) if lookups else {}, dict[str, list[int]]()
     for node in lookups:
         table, indices = node.input
-        axis = next((one.i for one in node.attribute if one.name == "axis"), 0)
-        if table in types and (dims := types[table].shape.dim) and (size := dims[axis].dim_value):
-            sizes[indices] = min(size, sizes.get(indices, size))
-    return sizes
+        axis = next((one.i for one in node.attribute if one.name in ("axis", "batch_dims")), 0)
+        if dims := [dim.dim_value for dim in types[table].shape.dim] if table in types else []:
+            own = dims[axis:] if node.op_type == "GatherND" else [dims[axis]]
+            sizes[indices] = min(own, sizes.get(indices, own))
+    return {name: own for name, own in sizes.items() if all(own)}

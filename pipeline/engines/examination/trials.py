@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from headrace.pipeline.engines.examination.examples import Row, example_rows, stacked
-from headrace.pipeline.engines.model import Model, Run
+from headrace.pipeline.engines.examination.probes import Probed
+from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.verdict import Feeding, Side
 from headrace.schemas.columns import ColumnType
 
@@ -36,7 +37,8 @@ def lengths_to_try(model: Model, takes: Mapping[str, ColumnType]) -> list[int]:
         return [0]
     shortest = model.spec.min_length
     is_signal = all(kind.dtype.startswith("float") and len(kind.shape) < 3 for kind in varying if not kind.is_mask)
-    most = max(_MOST_NUMBERS if is_signal and varying[0].row_bytes() <= 8 else _MOST_TOKENS, 4 * shortest)
+    is_signal &= varying[0].row_bytes() <= 8
+    most = max(max(_MOST_NUMBERS, 4 * model.stride) if is_signal else _MOST_TOKENS, 4 * shortest)
     longest = min(filter(None, (most, model.max_length, *(kind.max_length for kind in varying))))
     lengths = {*(shortest + more for more in _PAST_THE_SHORTEST), _ROUND_LENGTH, longest // 2 + 1, longest}
     return sorted({model.nearest_length(max(shortest, min(length, longest))) for length in lengths})
@@ -45,9 +47,11 @@ def lengths_to_try(model: Model, takes: Mapping[str, ColumnType]) -> list[int]:
 class Trials:
     """Constructing it makes the runs alone. The others are made when they are first asked for."""
 
-    def __init__(self, model: Model, run: Run, takes: Mapping[str, ColumnType], feeding: Feeding, style: int) -> None:
+    def __init__(
+        self, model: Model, probed: Probed, takes: Mapping[str, ColumnType], feeding: Feeding, style: int
+    ) -> None:
         self.model, self.takes, self.feeding, self.style = model, takes, feeding, style
-        self._run = run
+        self.probed = probed
         self._padded: dict[Side, list[Together]] = {}
         #: The model's latest complaint.
         self.error = ""
@@ -108,7 +112,7 @@ class Trials:
 
     def _outputs(self, rows: Sequence[Row], length: int = 0, side: Side = "right") -> Row | None:
         try:
-            return self._run(stacked(self.takes, rows, length, side))
+            return self.probed.run(stacked(self.takes, rows, length, side))
         except ValueError as error:
             self.error = str(error)
             return None

@@ -9,6 +9,7 @@ import onnx
 from google.protobuf.message import EncodeError
 from msgspec import Struct
 
+from headrace.pipeline.engines import onnx_graph
 from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.engines.distance import distance
 from headrace.pipeline.engines.examination.examples import DISTINCT, Row, example_rows, is_realistic, stacked
@@ -18,13 +19,14 @@ from headrace.pipeline.engines.model import Model, Run
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.engines.sessions import open_reference
 from headrace.pipeline.engines.verdict import Verdict
-from headrace.schemas.columns import Array, ColumnType
+from headrace.schemas.columns import ColumnType
 from headrace.schemas.errors import HeadraceError
 
 # Part of every key. Raise it when a change in this package changes what is found.
-_METHOD = 1
+_METHOD = 2
 _USUAL_LENGTH = 40
-_SCALES = [4**power for power in range(1, 9)]
+_SCALES = [4**power for power in range(1, 17)]
+_ALIKE = 0.02
 
 
 class Half(Struct, frozen=True):
@@ -36,7 +38,7 @@ class Half(Struct, frozen=True):
     peak: float
     #: Of each output, with every such tensor rounded to fp16. None stands for NaN or infinity.
     errors: dict[str, float | None]
-    #: For inputs of floats with no realistic examples, the largest magnitude that was seen to be safe.
+    #: For inputs with no realistic examples, the largest magnitude that was seen to be safe.
     limits: dict[str, float]
 
 
@@ -45,7 +47,10 @@ def judge_half(model: Model, takes: Mapping[str, ColumnType], verdict: Verdict, 
     assert isinstance(model, OnnxModel)
     types = {name: vars(kind) | {"lengths": ""} for name, kind in takes.items()}
     return cache.finding(
-        model.name, [_METHOD, model.digest, types, verdict], Half, lambda: _judge(model, takes, verdict)
+        model.name,
+        [_METHOD, model.digest, types, verdict, lengths_to_try(model, takes)],
+        Half,
+        lambda: _judge(model, takes, verdict),
     )
 
 
@@ -65,8 +70,11 @@ def in_half_precision(model: OnnxModel, half: Half) -> bytes:
 
 
 def _judge(model: OnnxModel, takes: Mapping[str, ColumnType], verdict: Verdict) -> Half:
-    pieces, exact = _examples(model, takes, verdict)
     proto = model.proto()
+    values = onnx_graph.from_values(proto.graph)
+    scores = {name: onnx_graph.scores_behind(proto.graph, name, values) for name in verdict.outputs}
+    hidden = {one for own in scores.values() for one in own} - {info.name for info in proto.graph.output}
+    pieces, exact = _examples(model, _open_showing(proto, hidden, model), takes, verdict)
     conversion.soften_masks(proto.graph)
     floats, others = conversion.float_tensors(proto)
     measure = _open_measuring(proto, floats, model)
@@ -74,25 +82,37 @@ def _judge(model: OnnxModel, takes: Mapping[str, ColumnType], verdict: Verdict) 
     nodes = choice.choose(proto.graph, floats, others, peaks)
     chosen = [proto.graph.node[at] for at in nodes]
     halves = {name for node in chosen for name in (*node.input, *node.output) if name in floats}
-    unknown = [name for name, kind in takes.items() if kind.dtype == "float32" and not is_realistic(kind)]
-    limits = _limits(measure, pieces[:2], unknown, halves) if halves else {}
+    ids = verdict.ids.inputs if verdict.ids else ()
+    unknown = [name for name, kind in takes.items() if not (is_realistic(kind) or kind.bound or kind.dtype == "bool")]
+    found = {name: _limit(measure, pieces[:2], name, halves) for name in unknown if halves and name not in ids}
+    limits = {name: limit for name, limit in found.items() if limit}
     del measure
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in hidden)
     conversion.convert(proto, set(nodes), floats, emulated=True)
-    emulate = open_reference(proto.SerializeToString(), model.folder, as_written=True)
-    rounded = list(map(emulate, pieces[: len(exact)]))
-    errors = {name: distance([one[name] for one in rounded], [one[name] for one in exact]) for name in verdict.outputs}
+    rounded = list(map(_open_showing(proto, (), model), pieces[: len(exact)]))
+    errors = {name: _error(name, own, rounded, exact) for name, own in scores.items()}
     finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
     return Half(tuple(nodes), max(map(peaks.__getitem__, halves), default=0.0), finite, limits)
 
 
-def _examples(model: OnnxModel, takes: Mapping[str, ColumnType], verdict: Verdict) -> tuple[list[Row], list[Row]]:
+def _open_showing(proto: onnx.ModelProto, tensors: Collection[str], model: OnnxModel) -> Run:
+    outputs = proto.graph.output
+    outputs.extend(onnx.ValueInfoProto(name=name) for name in tensors)
+    content = proto.SerializeToString()
+    onnx_graph.remove_named(outputs, tensors)
+    return open_reference(content, model.folder, as_written=True)
+
+
+def _examples(
+    model: OnnxModel, run: Run, takes: Mapping[str, ColumnType], verdict: Verdict
+) -> tuple[list[Row], list[Row]]:
     """Pieces of one row each, and the model's outputs for them. Padded pieces follow, which have no outputs."""
     lengths = [
         one for one in lengths_to_try(model, takes) if verdict.shortest <= (one or 1) <= (verdict.longest or math.inf)
     ]
     usual = min(lengths, key=lambda length: abs(length - _USUAL_LENGTH))
     rows = example_rows(takes, [usual] * DISTINCT + lengths[1:], verdict.style, verdict.feeding.settings)
-    run, pieces, outputs, problem = model.open(), [], [], None
+    pieces, outputs, problem = [], [], None
     for piece in (stacked(takes, [row]) for row in rows):
         try:
             outputs.append(run(piece))
@@ -137,19 +157,26 @@ def _peaks(measure: Run, pieces: Sequence[Row], names: Collection[str]) -> dict[
     return {name: float(np.max([one[name] for one in made], initial=0)) for name in names}
 
 
-def _limits(measure: Run, pieces: Sequence[Row], inputs: Collection[str], halves: Collection[str]) -> dict[str, float]:
-    """Nothing says how large these inputs will be, so they are scaled up until a tensor would overflow."""
-
-    def scaled(name: str, values: Array, scale: int) -> Array:
-        return values * np.float32(scale) if name in inputs else values
-
-    safe = 1
-    for scale in _SCALES if inputs else ():
+def _limit(measure: Run, pieces: Sequence[Row], name: str, halves: Collection[str]) -> float | None:
+    """Nothing says how large this input will be, so it is scaled up until a tensor would overflow, if any ever does."""
+    peak, safe = max(1.0, *(float(np.abs(piece[name]).max()) for piece in pieces)), 1
+    dtype = pieces[0][name].dtype
+    most = float(np.finfo(dtype).max if dtype.kind == "f" else np.iinfo(dtype).max)
+    for scale in (one for one in _SCALES if one * peak <= most):
+        larger = [piece | {name: np.asarray(piece[name] * dtype.type(scale))} for piece in pieces]
         try:
-            larger = [{name: scaled(name, values, scale) for name, values in piece.items()} for piece in pieces]
-            if not all(peak <= choice.LARGEST for peak in _peaks(measure, larger, halves).values()):
-                break
+            if not all(found <= choice.LARGEST for found in _peaks(measure, larger, halves).values()):
+                return safe * peak
         except ValueError:
+            # It is a length or the like, and the model refuses one that large by itself.
             break
         safe = scale
-    return {name: safe * max(1.0, *(float(np.abs(piece[name]).max()) for piece in pieces)) for name in inputs}
+    return None
+
+
+def _error(name: str, scores: Sequence[str], rounded: Sequence[Row], exact: Sequence[Row]) -> float:
+    """An output that is the same for every example shows nothing, so the scores behind it are measured too."""
+    values = [one[name] for one in exact]
+    is_decided = values[0].dtype.kind != "f" or distance(values, values[:1] * len(values)) < _ALIKE
+    names = [name, *(scores if is_decided else ())]
+    return max(distance([one[own] for one in rounded], [one[own] for one in exact]) for own in names)

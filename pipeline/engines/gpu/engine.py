@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
@@ -87,17 +87,18 @@ class Engine:
             raise EngineError(f'no profile of model "{self.name}" covers {bucket}')
         key = (call, covering[0] if self._shares_contexts else bucket)
         if key not in made:
-            made[key] = self._native.create_execution_context(self._settings)
-            try:
-                ready = made[key] and made[key].set_optimization_profile_async(covering[0], stream.handle)
-            except RuntimeError:
-                ready = False
-            if not ready:
-                raise EngineError(f'TensorRT can\'t prepare model "{self.name}": {self.library.complaint()}')
+            made[key] = self._new_context(covering[0], stream)
         context = made[key]
         if not set_shapes(context, input_shapes(call, bucket)):
             raise EngineError(f'model "{self.name}" can\'t run {bucket}: {self.library.complaint()}')
         return context
+
+    def _new_context(self, profile: int, stream: Any) -> Any:
+        context = self._native.create_execution_context(self._settings)
+        with suppress(RuntimeError):
+            if context and context.set_optimization_profile_async(profile, stream.handle):
+                return context
+        raise EngineError(f'TensorRT can\'t prepare model "{self.name}": {self.library.complaint()}')
 
     def run_once(self, inputs: Mapping[str, Array], cuda: Any) -> dict[str, Array]:
         """With memory and a context of its own, so it is slow. Raises `ValueError` for shapes that it can't run."""
@@ -108,7 +109,7 @@ class Engine:
 
         if (index := next((at for at, ranges in enumerate(self.ranges) if covers(ranges)), None)) is None:
             raise ValueError("none of its profiles has these shapes")
-        context, stream = self._native.create_execution_context(self._settings), cuda.Stream(flags=1)
+        context = self._new_context(index, stream := cuda.Stream(flags=1))
         with ExitStack() as stack:
 
             def allocate(size: int) -> int:
@@ -116,8 +117,7 @@ class Engine:
                 stack.callback(stream.synchronize)
                 return int(memory)
 
-            ready = context and context.set_optimization_profile_async(index, stream.handle)
-            if not (ready and set_shapes(context, {name: one.shape for name, one in inputs.items()})):
+            if not set_shapes(context, {name: one.shape for name, one in inputs.items()}):
                 raise ValueError(self.library.complaint())
             context.set_device_memory(allocate(self.workspace_bytes), self.workspace_bytes)
             staged, addresses = {}, {}
