@@ -121,6 +121,21 @@ def test_a_row_large_enough_to_overflow_fails_although_its_answer_would_be_finit
             run({"x": [[1] * 8, [700] * 8]})
 
 
+def test_what_another_model_hands_on_is_held_to_the_limit_too(tensorrt, write_service, tmp_path):
+    graph, two = "(float[n, 2] x) => (float[n, 1] y) {a = MatMul(x, w) y = Sigmoid(a)}", "{dtype: float32, shape: [2]}"
+    models.save(tmp_path / "first.onnx", "(float[n, 2] x) => (float[n, 2] y) {y = Relu(x)}")
+    text = one_model(tmp_path, graph, two, model=HALF, w=np.float32([[1e-4], [-0.5]]))
+    text = text.replace("models: {", "models: {first: {source: first.onnx}, ").replace(
+        "{only: {op: infer, reads: request",
+        "{first: {op: infer, reads: request, config: {model: first}}, only: {op: infer, reads: {x: first.y}",
+    )
+    with (
+        Pipeline.from_file(write_service(text), "main", tensorrt) as run,
+        pytest.raises(RequestError, match="overflow"),
+    ):
+        run({"x": [[70_000, 20]]})
+
+
 def test_an_overflow_that_no_example_showed_fails_its_row_even_behind_a_decision(tensorrt, write_service, tmp_path):
     graph = "(int64[n] x) => (float[n, 8] y) {vectors = Gather(table, x) y = MatMul(vectors, w)}"
     table, eye = np.float32([[1, 0] * 4, [0, 1] * 4, [9000] * 8]), np.eye(8, dtype=np.float32)

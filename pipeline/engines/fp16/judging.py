@@ -159,7 +159,7 @@ def _peaks(measure: Run, pieces: Sequence[Row], names: Collection[str]) -> dict[
 
 def _limit(measure: Run, pieces: Sequence[Row], name: str, halves: Collection[str]) -> float | None:
     """Nothing says how large this input will be, so it is scaled up until a tensor would overflow, if any ever does."""
-    peak, safe = max(1.0, *(float(np.abs(piece[name]).max()) for piece in pieces)), 1
+    peak, safe = max(float(np.abs(piece[name]).max()) for piece in pieces), 1
     dtype = pieces[0][name].dtype
     most = float(np.finfo(dtype).max if dtype.kind == "f" else np.iinfo(dtype).max)
     for scale in (one for one in _SCALES if one * peak <= most):
