@@ -50,7 +50,7 @@ data:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: search-topics-f6d338f3a5
+  name: search-topics-f3c8fe3e4e
   labels:
     app.kubernetes.io/name: headrace
     app.kubernetes.io/instance: search
