@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.commands import measure
-from tests.insight.records import data_of, op, timings
+from tests.reports.records import data_of, op, timings
 from tests.support import minilm
 from tests.support.kafka import apache_kafka
 from tests.support.processes import headrace

@@ -18,9 +18,9 @@ from aiokafka import TopicPartition
 from benchmarks.commands import peak_bytes
 from benchmarks.contenders import Headrace
 from benchmarks.workloads import as_oip, scorer
-from headrace.producers.connections import DEFAULT_MESSAGE_BYTES, Topic, open_consumer, open_producer
-from headrace.producers.record_batches import unpack_in_bulk
-from headrace.producers.writer import Writer
+from headrace.producers.kafka.connections import DEFAULT_MESSAGE_BYTES, Topic, open_consumer, open_producer
+from headrace.producers.kafka.record_batches import unpack_in_bulk
+from headrace.producers.kafka.writer import Writer
 from headrace.schemas.service import Service
 from tests.support.kafka import apache_kafka
 from tests.support.waiting import wait_until

@@ -8,10 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from headrace.producers.cluster import open_cluster
-from headrace.producers.connections import Topic
 from headrace.producers.exchange import Exchange, abandon
 from headrace.producers.item import Inputs, Item, Items
+from headrace.producers.kafka.cluster import open_cluster
+from headrace.producers.kafka.connections import Topic
 from headrace.producers.router import Router, Target
 from headrace.producers.transport import Transport
 from headrace.producers.window import Window

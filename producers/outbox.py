@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
-from headrace.producers.connections import Topic
-from headrace.producers.writer import Writer, size_of
+from headrace.producers.kafka.connections import Topic
+from headrace.producers.kafka.writer import Writer, size_of
 from headrace.schemas.errors import Failure, RequestError
 from headrace.schemas.requests import Headers
 

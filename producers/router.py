@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from aiokafka.partitioner import murmur2
 
-from headrace.producers.connections import Topic
+from headrace.producers.kafka.connections import Topic
 from headrace.schemas.choice import Choice, Variant, seed_of
 from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import Failure, RequestError, suggest

@@ -12,11 +12,11 @@ import msgspec
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
-from headrace.producers.connections import Topic, denial, open_consumer, open_producer
+from headrace.producers.kafka.connections import Topic, denial, open_consumer, open_producer
+from headrace.producers.kafka.record_batches import unpack_in_bulk
+from headrace.producers.kafka.writer import Writer
 from headrace.producers.outbox import Outbox
-from headrace.producers.record_batches import unpack_in_bulk
 from headrace.producers.router import Target
-from headrace.producers.writer import Writer
 from headrace.schemas.errors import Failure, HeadraceError, RequestError
 from headrace.schemas.requests import Headers, Request
 from headrace.schemas.results import UNREADABLE, Result, decode_result

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.producers.record_batches import RECORD_OVERHEAD_BYTES
+from headrace.producers.kafka.record_batches import RECORD_OVERHEAD_BYTES
 from headrace.schemas.columns import Indices
 from headrace.schemas.requests import Headers
 from headrace.schemas.service_file import BatchSpec

@@ -11,8 +11,8 @@ import pytest
 from headrace.pipeline.executor import Executor
 from headrace.schemas.service import Service
 from headrace.worker.commands import table
-from headrace.worker.duties import pools_of, select_duties
-from headrace.worker.health import Health
+from headrace.worker.monitoring.health import Health
+from headrace.worker.process.workloads import pools_of, select_duties
 from tests.monitoring.conftest import HTTP, Scrape
 from tests.resources.test_under_load import LOOKUP
 from tests.support.waiting import wait_until

@@ -15,7 +15,7 @@ WAITS = """
 import gc
 import uvloop
 from pathlib import Path
-from headrace.worker import vitals
+from headrace.worker.monitoring import vitals
 
 vitals.STUCK_S = int(os.environ["STUCK_S"])
 

@@ -12,7 +12,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from headrace.pipeline import ServiceError
-from headrace.worker.spans import Spans, span_rate
+from headrace.worker.monitoring.spans import Spans, span_rate
 from tests.support.processes import headrace
 
 SERVICE = """
@@ -146,7 +146,7 @@ def test_with_no_settings_opentelemetry_is_not_imported(deploy, tmp_path):
     service.wait_until_done()
     assert worker.stop() == 0
     modules = (tmp_path / "modules").read_text()
-    assert "headrace.worker.spans" in modules and "opentelemetry" not in modules
+    assert "headrace.worker.monitoring.spans" in modules and "opentelemetry" not in modules
 
 
 @pytest.mark.parametrize(("idle_s", "allowed"), [(0, 200 + 10 * 200), (1000, 200 + 200 + 10 * 200)])

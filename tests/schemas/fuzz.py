@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["headrace"]):
     from headrace.schemas.results import UNREADABLE, Answers, ResultEncoder, decode_result
     from headrace.schemas.timings import Timings
     from headrace.schemas.workflow_spec import WorkflowSpec
-    from headrace.worker.dead_letters import DeadLetter
+    from headrace.worker.publishing.dead_letters import DeadLetter
     from tests.support.variants import variant
 
 #: Each input's type, and a row of it.

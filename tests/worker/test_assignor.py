@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.worker.assignor import Member, Offer, deal
+from headrace.worker.group.assignor import Member, Offer, deal
 
 PARTITIONS = [("t", number) for number in range(12)]
 TAGS = {"stable": frozenset(range(7)), "canary": frozenset({7, 8})}

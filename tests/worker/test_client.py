@@ -24,8 +24,8 @@ from headrace.producers import (
     TooLarge,
     WrongVariant,
 )
-from headrace.producers.connections import Topic, open_producer
-from headrace.producers.writer import Writer
+from headrace.producers.kafka.connections import Topic, open_producer
+from headrace.producers.kafka.writer import Writer
 from headrace.schemas.service import Service
 from tests.support.waiting import wait_until
 from tests.worker.test_variants import edit, endpoint

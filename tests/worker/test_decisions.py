@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from headrace.schemas.service_file import BatchSpec
 from headrace.worker.batching import Backlog, Run
-from headrace.worker.deaths import Deaths, deaths_in
-from headrace.worker.offsets import Offsets
+from headrace.worker.group.offsets import Offsets
+from headrace.worker.poison.deaths import Deaths, deaths_in
 
 SECOND = 10**9
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from headrace.worker.child import is_near_memory_limit
+from headrace.worker.poison.child import is_near_memory_limit
 from tests.support.waiting import wait_until
 from tests.worker.conftest import OPS
 

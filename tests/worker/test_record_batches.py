@@ -7,7 +7,7 @@ from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
 
-from headrace.producers.record_batches import _unpack
+from headrace.producers.kafka.record_batches import _unpack
 
 
 def unpacked(content):

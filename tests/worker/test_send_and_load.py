@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from headrace.producers.input_files import read_entries
+from headrace.producers.files.input_files import read_entries
 from headrace.producers.slices import merge
 from headrace.schemas.errors import ServiceError, WrongVariant
 from headrace.schemas.results import Result

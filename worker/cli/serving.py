@@ -48,7 +48,7 @@ def run(
 ) -> None:
     """Serve a service's endpoints until SIGTERM or Ctrl-C."""
     from headrace.worker.commands.run import run
-    from headrace.worker.scope import Backfill, Scope
+    from headrace.worker.process.scope import Backfill, Scope
 
     scope = Scope(variant or [], endpoint, Backfill.of(group, results, start), max_rate, until_end)
     run(file, scope, backend.value, gpu, http, processes)

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from headrace.worker.broker import embedded_broker
+from headrace.worker.process.embedded_broker import embedded_broker
 
 
 def broker() -> None:

@@ -18,7 +18,7 @@ from headrace.pipeline.loader import Loader
 from headrace.pipeline.plan import best_plans
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.service import Service
-from headrace.worker.logs import configure_logs
+from headrace.worker.monitoring.logs import configure_logs
 
 
 def build(file: Path, out: Path | None, sm: int | None, gpu: int | None) -> None:

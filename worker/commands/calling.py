@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import uvloop
 from aiokafka.errors import KafkaError
 
-from headrace.producers.connections import denial, is_not_stray
-from headrace.producers.input_files import Specs
+from headrace.producers.files.input_files import Specs
+from headrace.producers.kafka.connections import denial, is_not_stray
 from headrace.schemas.errors import HeadraceError, ServiceError
 from headrace.schemas.service import Service
 

@@ -18,7 +18,7 @@ from headrace.pipeline.wiring import FromFile
 from headrace.schemas.choice import Variant
 from headrace.schemas.endpoints import spell_partitions
 from headrace.schemas.service import Service
-from headrace.worker.logs import configure_logs
+from headrace.worker.monitoring.logs import configure_logs
 
 
 def check(file: Path, form: str) -> None:

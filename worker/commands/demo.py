@@ -16,16 +16,16 @@ from rich.table import Table
 from headrace.pipeline.engines.backends import BackendChoice
 from headrace.pipeline.executor import Executor
 from headrace.producers import Client
-from headrace.producers.cluster import open_cluster
-from headrace.producers.reading import read_topic
+from headrace.producers.kafka.cluster import open_cluster
+from headrace.producers.kafka.reading import read_topic
 from headrace.schemas.columns import Array
 from headrace.schemas.service import Service
 from headrace.schemas.timings import OpTiming, Timings
-from headrace.worker.broker import embedded_broker
-from headrace.worker.duties import pools_of, select_duties
-from headrace.worker.health import Health
-from headrace.worker.logs import configure_logs
-from headrace.worker.serving import serve
+from headrace.worker.monitoring.health import Health
+from headrace.worker.monitoring.logs import configure_logs
+from headrace.worker.process.embedded_broker import embedded_broker
+from headrace.worker.process.workloads import pools_of, select_duties
+from headrace.worker.serve import serve
 
 _QUERIES = ("What should I make for dinner?", "My laptop won't start", "How do stars die?")
 _ROUNDS = 10

@@ -7,17 +7,17 @@ from typing import Any
 
 import msgspec
 
-from headrace.producers.cluster import open_cluster
+from headrace.producers.kafka.cluster import open_cluster
 from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import ServiceError
 from headrace.schemas.service import Service
 from headrace.schemas.service_file import read_time
 from headrace.worker.commands.calling import run_on_kafka
-from headrace.worker.insight.batches import Batches
-from headrace.worker.insight.page import ID_BYTES, endpoint_data, render
-from headrace.worker.insight.shadows import compare_shadow
-from headrace.worker.insight.terminal import printable
-from headrace.worker.insight.watch import Scope, choose_endpoints, open_watch
+from headrace.worker.reports.batches import Batches
+from headrace.worker.reports.page import ID_BYTES, endpoint_data, render
+from headrace.worker.reports.shadows import compare_shadow
+from headrace.worker.reports.terminal import printable
+from headrace.worker.reports.watch import Scope, choose_endpoints, open_watch
 
 
 def report(

@@ -18,21 +18,21 @@ from aiokafka.errors import KafkaError
 
 from headrace.pipeline.engines.backends import BackendChoice
 from headrace.pipeline.executor import Executor
-from headrace.producers.connections import is_not_stray
+from headrace.producers.kafka.connections import is_not_stray
 from headrace.schemas.errors import HeadraceError, ServiceError, first_of
 from headrace.schemas.service import Service
-from headrace.worker.duties import Duty, pools_of
-from headrace.worker.health import Health
-from headrace.worker.http import listen, serve_http
-from headrace.worker.logs import configure_logs
-from headrace.worker.processes import Place, supervise
-from headrace.worker.progress import Progress
-from headrace.worker.reloads import keep_reloading
-from headrace.worker.scope import Scope, create_own_topics
-from headrace.worker.serving import serve
-from headrace.worker.spans import span_rate
-from headrace.worker.tuning import tune_for_serving
-from headrace.worker.watchdog import watch_for_hangs
+from headrace.worker.monitoring.health import Health
+from headrace.worker.monitoring.http import listen, serve_http
+from headrace.worker.monitoring.logs import configure_logs
+from headrace.worker.monitoring.spans import span_rate
+from headrace.worker.monitoring.watchdog import watch_for_hangs
+from headrace.worker.process.processes import Place, supervise
+from headrace.worker.process.progress import Progress
+from headrace.worker.process.reloads import keep_reloading
+from headrace.worker.process.scope import Scope, create_own_topics
+from headrace.worker.process.tuning import tune_for_serving
+from headrace.worker.process.workloads import Duty, pools_of
+from headrace.worker.serve import serve
 
 log = structlog.get_logger(__name__)
 

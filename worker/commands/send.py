@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from headrace.producers import Client, Item
-from headrace.producers.input_files import Entry, read_entries
+from headrace.producers.files.input_files import Entry, read_entries
 from headrace.schemas.errors import Failure, HeadraceError, RequestError
 from headrace.schemas.results import Result, result_as_json
 from headrace.schemas.service import Service

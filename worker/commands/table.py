@@ -16,7 +16,7 @@ from headrace.pipeline.tables import format
 from headrace.pipeline.tables.store import Chunk, Store, StoreDown, open_store
 from headrace.schemas.errors import ServiceError, suggest
 from headrace.schemas.service import Service
-from headrace.worker.table_files import Rows, read_table
+from headrace.worker.commands.table_files import Rows, read_table
 
 
 @contextmanager

@@ -9,14 +9,14 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from headrace.producers.cluster import open_cluster
+from headrace.producers.kafka.cluster import open_cluster
 from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.service import Service
 from headrace.worker.commands.calling import run_on_kafka
-from headrace.worker.insight.batches import Batches
-from headrace.worker.insight.findings import LATENCY
-from headrace.worker.insight.terminal import Fitted, draw
-from headrace.worker.insight.watch import Scope, Watch, choose_endpoints, open_watch
+from headrace.worker.reports.batches import Batches
+from headrace.worker.reports.findings import LATENCY
+from headrace.worker.reports.terminal import Fitted, draw
+from headrace.worker.reports.watch import Scope, Watch, choose_endpoints, open_watch
 
 _BUDGET_BYTES = 256 << 20
 _MOST_BATCHES = 20_000

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from headrace.producers.cluster import open_cluster
+from headrace.producers.kafka.cluster import open_cluster
 from headrace.schemas.service import Service
 from headrace.worker.commands.calling import run_on_kafka
-from headrace.worker.insight.lag import open_lag
+from headrace.worker.reports.lag import open_lag
 
 
 def topics(file: Path, create: bool, partitions: int | None, replicas: int | None) -> None:

@@ -10,12 +10,12 @@ from headrace.pipeline.engines.verify import Difference, compare, measure, toler
 from headrace.pipeline.executor import Executor
 from headrace.pipeline.loader import Loader
 from headrace.pipeline.plan import best_plans
-from headrace.producers.input_files import read_samples
+from headrace.producers.files.input_files import read_samples
 from headrace.schemas.columns import Columns, concatenate
 from headrace.schemas.errors import HeadraceError, RequestError
 from headrace.schemas.inputs import read_inputs
 from headrace.schemas.service import Service
-from headrace.worker.logs import configure_logs
+from headrace.worker.monitoring.logs import configure_logs
 
 
 def verify(file: Path, inputs: Path | None, only: str | None, tolerance: float | None, gpu: int | None) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from headrace.schemas.errors import ServiceError
 from headrace.schemas.service import Service
-from headrace.worker.duties import Duty, select_duties
+from headrace.worker.process.workloads import Duty, select_duties
 
 
 @dataclass(frozen=True)

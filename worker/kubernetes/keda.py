@@ -2,12 +2,12 @@
 
 from headrace.schemas.endpoints import spell_partitions
 from headrace.schemas.source import Where
-from headrace.worker.duties import Duty
 from headrace.worker.kubernetes.files import secret_key
 from headrace.worker.kubernetes.fleets import Fleet
 from headrace.worker.kubernetes.objects import Object, Owner
 from headrace.worker.kubernetes.secrecy import HIDDEN
 from headrace.worker.kubernetes.template import BROKERS, Template
+from headrace.worker.process.workloads import Duty
 
 _VERSION = "keda.sh/v1alpha1"
 _MECHANISMS = {

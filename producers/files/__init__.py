@@ -1,0 +1,1 @@
+"""Requests' inputs, read from the files that people have."""

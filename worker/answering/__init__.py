@@ -1,0 +1,1 @@
+"""Answer: from a batch of requests to their encoded results."""

@@ -1,0 +1,1 @@
+"""Fetch and commit: a worker's place in its consumer group."""

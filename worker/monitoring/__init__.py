@@ -1,0 +1,1 @@
+"""What a worker shows of itself: probes, metrics, spans and logs."""

@@ -1,0 +1,1 @@
+"""Requests that end or hang the process that runs them."""

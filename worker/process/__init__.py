@@ -1,0 +1,1 @@
+"""What one `headrace run` takes on, and the process around it."""

@@ -1,0 +1,103 @@
+"""How far a group has come towards where its topics ended at the start. Other members' work counts too."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+import structlog
+from aiokafka import TopicPartition
+from aiokafka.errors import (
+    GroupCoordinatorNotAvailableError,
+    GroupLoadInProgressError,
+    KafkaError,
+    NotCoordinatorForGroupError,
+)
+
+from headrace.producers.kafka.cluster import Cluster, open_cluster
+from headrace.producers.kafka.connections import Unreachable, open_consumer
+from headrace.schemas.service import Service
+from headrace.worker.group.assignor import Offer
+from headrace.worker.process.workloads import Duty
+from headrace.worker.starts import find_starts
+
+log = structlog.get_logger(__name__)
+
+_POLL_S = 0.25
+_REPORT_S = 5
+_COORDINATOR_S = 30
+
+
+class _Span(NamedTuple):
+    group: str
+    partition: Any
+    start: int
+    end: int
+
+
+class Progress:
+    def __init__(self, service: Service, spans: Sequence[_Span]) -> None:
+        self._service = service
+        self._spans = spans
+        self._first: tuple[float, int] | None = None
+        self._report_at = 0.0
+
+    @classmethod
+    async def begin(cls, service: Service, duties: Sequence[Duty]) -> Self:
+        spans = []
+        async with open_cluster(service) as cluster, open_consumer(service) as consumer:
+            topics = await cluster.require(duty.endpoint.topics.requests for duty in duties)
+            every = [TopicPartition(topic.name, at) for topic in topics.values() for at in range(topic.partitions)]
+            consumer.assign(every)
+            consumer.pause(*every)
+            for duty in duties:
+                if own := list(filter(Offer.of(duty).covers, every)):
+                    starts, ends = await find_starts(consumer, own, duty.start), await consumer.end_offsets(own)
+                    spans += [_Span(duty.group(service), one, starts[one], ends[one]) for one in own]
+            offsets = await _committed(cluster, spans)
+        if duties[0].backfill and max(offsets, default=-1) >= 0:
+            log.warning("the group has run before, so it goes on from its offsets; progress counts what is left")
+        spans = [one._replace(start=at) if at >= 0 else one for one, at in zip(spans, offsets, strict=True)]
+        return cls(service, spans)
+
+    async def until_end(self) -> None:
+        """It waits out an outage, which the worker reports."""
+        while True:
+            with suppress(KafkaError, Unreachable, TimeoutError):
+                async with open_cluster(self._service) as cluster:
+                    while not self._note(await _committed(cluster, self._spans)):  # noqa: ASYNC110
+                        await asyncio.sleep(_POLL_S)
+                    return
+            await asyncio.sleep(1)
+
+    def _note(self, offsets: list[int]) -> bool:
+        """Returns whether the end is reached."""
+        pairs, now = list(zip(self._spans, offsets, strict=True)), time.monotonic()
+        total = sum(max(span.end - span.start, 0) for span in self._spans)
+        done = sum(max(min(offset, span.end) - span.start, 0) for span, offset in pairs)
+        began, before = self._first = self._first or (now, done)
+        if (ended := all(offset >= span.end for span, offset in pairs)) or now >= self._report_at:
+            self._report_at, rate = now + _REPORT_S, (done - before) / (now - began or 1)
+            pace = {"per_second": round(rate, 1), "seconds_left": round((total - done) / rate)} if rate else {}
+            log.info("progress", percent=100 * done // total if total else 100, done=done, of=total, **pace)
+        return ended
+
+
+async def _committed(cluster: Cluster, spans: Sequence[_Span]) -> list[int]:
+    """With -1 where there is none."""
+    groups = {span.group: [one.partition for one in spans if one.group == span.group] for span in spans}
+    found = {name: await _offsets_of(cluster, name, own) for name, own in groups.items()}
+    return [one.offset if (one := found[span.group].get(span.partition)) else -1 for span in spans]
+
+
+async def _offsets_of(cluster: Cluster, group: str, partitions: list[Any]) -> Any:
+    """A cluster that has had no group yet first has to make its offsets' topic."""
+    give_up_at = time.monotonic() + _COORDINATOR_S
+    while True:
+        try:
+            return await cluster.admin.list_consumer_group_offsets(group, partitions=partitions)
+        except (GroupCoordinatorNotAvailableError, NotCoordinatorForGroupError, GroupLoadInProgressError):
+            if time.monotonic() > give_up_at:
+                raise
+        await asyncio.sleep(_POLL_S)

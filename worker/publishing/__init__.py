@@ -1,0 +1,1 @@
+"""Publish: results, dead letters and timings, in order."""
