@@ -64,5 +64,5 @@ $(BIN)/pip:
 	@touch $@ .venv/.examples .venv/.base
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.[dev,otel,rtx]'
+	$(INSTALL) --editable '.[dev,msk,otel,rtx]'
 	@touch $@ .venv/.base

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from aiokafka import TopicPartition
 
 from benchmarks.commands import peak_bytes
 from benchmarks.contenders import Headrace
 from benchmarks.workloads import as_oip, scorer
-from headrace.producers.kafka.connections import DEFAULT_MESSAGE_BYTES, Topic, open_consumer, open_producer
-from headrace.producers.kafka.record_batches import unpack_in_bulk
-from headrace.producers.kafka.writer import Writer
+from headrace.producers.kafka.consumer import open_consumer
+from headrace.producers.kafka.types import DEFAULT_MESSAGE_BYTES, Partition, Topic
+from headrace.producers.kafka.writer import open_writer
 from headrace.schemas.service import Service
 from tests.support.kafka import apache_kafka
 from tests.support.waiting import wait_until
@@ -62,8 +61,7 @@ class Rig:
     async def sender(self, workload, name):
         """Yields a function that sends some requests to a partition, and returns the acknowledgements to await."""
         topic = Topic(name, workload.partitions, DEFAULT_MESSAGE_BYTES)
-        async with open_producer(self._service, [topic]) as producer:
-            writer = Writer(producer)
+        async with open_writer(self._service, [topic]) as writer:
             yield lambda span, to: writer.write(topic, to, tuple(zip(*map(workload.message, span), strict=True)))
 
     def fill(self, workload, topic, span):
@@ -101,14 +99,14 @@ class Rig:
         """The ids and times of results that are all right, with none repeated, and if `whole`, none missing."""
 
         async def read_all():
-            async with open_consumer(self._service) as consumer:
-                unpack_in_bulk(consumer)
-                consumer.assign(every := [TopicPartition(topic, number) for number in range(workload.partitions)])
+            async with open_consumer(self._service, limited=False) as consumer:
+                consumer.assign(every := [Partition(topic, number) for number in range(workload.partitions)])
                 for partition, start in zip(every, starts or [0] * len(every), strict=True):
                     consumer.seek(partition, start)
-                ends = await consumer.end_offsets(every)
+                consumer.resume(every)
+                ends = await consumer.ends(every)
                 while left := [one for one in every if await consumer.position(one) < ends[one]]:
-                    for records in (await consumer.getmany(*left, timeout_ms=100)).values():
+                    for records in (await consumer.fetch(100, left)).values():
                         ids, numbers, passed = workload.read([one.value for one in records])
                         parts.append((ids, numbers, np.array([one.timestamp for one in records])[passed], ~passed))
 

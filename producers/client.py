@@ -11,7 +11,7 @@ from typing import Any, Self
 from headrace.producers.exchange import Exchange, abandon
 from headrace.producers.item import Inputs, Item, Items
 from headrace.producers.kafka.cluster import open_cluster
-from headrace.producers.kafka.connections import Topic
+from headrace.producers.kafka.types import Topic
 from headrace.producers.router import Router, Target
 from headrace.producers.transport import Transport
 from headrace.producers.window import Window

@@ -3,10 +3,12 @@
 import asyncio
 from typing import Any
 
-from headrace.producers.kafka.connections import Topic
+from headrace.producers.kafka.types import Topic
 from headrace.producers.kafka.writer import Writer, size_of
 from headrace.schemas.errors import Failure, RequestError
 from headrace.schemas.requests import Headers
+
+_SWEEP_S = 0.5
 
 
 class Outbox:
@@ -18,6 +20,7 @@ class Outbox:
         self._partition = partition
         self._waiting: list[tuple[bytes | None, bytes, Headers, asyncio.Future[Any], bool]] = []
         self._sending: asyncio.Task[None] | None = None
+        self._sweeper: asyncio.TimerHandle | None = None
 
     def put(self, key: bytes | None, value: bytes, headers: Headers, done: asyncio.Future[Any], on_ack: bool) -> None:
         """`done` gets any failure, and with `on_ack` is completed by the broker's acknowledgement."""
@@ -27,10 +30,18 @@ class Outbox:
         self._waiting.append((key, value, headers, done, on_ack))
         if self._sending is None:
             self._sending = asyncio.create_task(self._send())
+        elif self._sweeper is None:
+            self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
 
     def close(self) -> None:
         if self._sending:
             self._sending.cancel()
+        self._waiting = []
+
+    def _sweep(self) -> None:
+        """In an outage one write waits for good, and calls time out behind it."""
+        self._waiting = [entry for entry in self._waiting if not entry[3].done()]
+        self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep) if self._waiting else None
 
     async def _send(self) -> None:
         while self._waiting:

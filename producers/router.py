@@ -5,19 +5,12 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from aiokafka.partitioner import murmur2
-
-from headrace.producers.kafka.connections import Topic
+from headrace.producers.kafka.types import Topic, hash_key
 from headrace.schemas.choice import Choice, Variant, seed_of
 from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import Failure, RequestError, suggest
 from headrace.schemas.input_encoder import InputEncoder
 from headrace.schemas.service import Service
-
-
-def hash_key(key: bytes) -> int:
-    """As Kafka's Java client does."""
-    return int(murmur2(key)) & 0x7FFFFFFF
 
 
 @dataclass(eq=False)

@@ -9,12 +9,11 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import msgspec
-from aiokafka import TopicPartition
-from aiokafka.errors import KafkaError
 
-from headrace.producers.kafka.connections import Topic, denial, open_consumer, open_producer
-from headrace.producers.kafka.record_batches import unpack_in_bulk
-from headrace.producers.kafka.writer import Writer
+from headrace.producers.kafka.consumer import Consumer, open_consumer
+from headrace.producers.kafka.errors import KafkaError, denial
+from headrace.producers.kafka.types import Partition, Topic
+from headrace.producers.kafka.writer import Writer, open_writer
 from headrace.producers.outbox import Outbox
 from headrace.producers.router import Target
 from headrace.schemas.errors import Failure, HeadraceError, RequestError
@@ -68,8 +67,8 @@ class Transport:
         if (stack := self._producers.get(target.channel)) is None:
             stack = self._producers[target.channel] = await self._stack.enter_async_context(AsyncExitStack())
         await stack.aclose()
-        opening = open_producer(self._service, [target.topic], compression_type=target.variant.client.compression)
-        self._writers[target.channel] = Writer(await stack.enter_async_context(opening))
+        opening = open_writer(self._service, [target.topic], target.variant.client.compression)
+        self._writers[target.channel] = await stack.enter_async_context(opening)
         self._outboxes = {address: one for address, one in self._outboxes.items() if address[:2] != target.channel}
 
     def expect(self, target: Target, name: str, timeout_ms: int) -> tuple[asyncio.Future[Any], int]:
@@ -116,7 +115,7 @@ class Transport:
         """Learn of partitions that were added."""
         for writer in self._writers.values():
             if not writer.has_failed:
-                await writer.producer.client.force_metadata_update()
+                await writer.refresh()
 
     def _require_open(self) -> None:
         if self._closed:
@@ -142,21 +141,19 @@ class Transport:
                 done.set_exception(error)
 
     async def _listen(self, topic: Topic) -> None:
-        consumer = await self._stack.enter_async_context(open_consumer(self._service))
-        unpack_in_bulk(consumer)
-        consumer.assign(partitions := [TopicPartition(topic.name, number) for number in range(topic.partitions)])
-        consumer.pause(*partitions)
-        for partition, end in (await consumer.end_offsets(partitions)).items():
+        consumer = await self._stack.enter_async_context(open_consumer(self._service, limited=False))
+        consumer.assign(partitions := topic.every_partition)
+        for partition, end in (await consumer.ends(partitions)).items():
             consumer.seek(partition, end)
-        consumer.resume(*partitions)
+        consumer.resume(partitions)
         self._stack.callback(asyncio.create_task(self._collect(consumer, topic)).cancel)
         self._listening.add(topic.name)
 
-    async def _collect(self, consumer: Any, topic: Topic) -> None:
+    async def _collect(self, consumer: Consumer, topic: Topic) -> None:
         own = self._prefix.encode()
         try:
             while True:
-                for records in (await consumer.getmany(timeout_ms=1000)).values():
+                for records in (await consumer.fetch(1000)).values():
                     for record in records:
                         # The topic may hold every caller's results.
                         if record.value and own in record.value:
@@ -183,11 +180,11 @@ class Transport:
                 done.set_result(result)
 
 
-async def _follow_growth(consumer: Any, topic: str) -> None:
+async def _follow_growth(consumer: Consumer, topic: str) -> None:
     """A partition that is added is read from its start, where results may be waiting already."""
-    known = consumer.assignment()
-    if len(numbers := consumer.partitions_for_topic(topic) or ()) > len(known):
+    if (count := consumer.partition_count(topic)) > len(known := consumer.assigned):
         positions = {partition: await consumer.position(partition) for partition in known}
-        consumer.assign([TopicPartition(topic, number) for number in numbers])
+        consumer.assign(every := [Partition(topic, number) for number in range(count)])
         for partition, position in positions.items():
             consumer.seek(partition, position)
+        consumer.resume(every)

@@ -46,7 +46,7 @@ class TlsSpec(Section):
 
 class SaslSpec(Section):
     mechanism: Annotated[
-        Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"],
+        Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"],
         BeforeValidator(lambda name: str(name).upper()),
     ]
     username: str | None = None
@@ -62,11 +62,18 @@ class SaslSpec(Section):
     """For OAUTHBEARER: where to ask for tokens, by the client credentials grant."""
     scope: str | None = None
     """For token_url."""
+    region: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")] | None = None
+    """For AWS_MSK_IAM: the cluster's AWS region."""
     extensions: dict[str, str] = {}
     """For OAUTHBEARER: the SASL extensions that the brokers ask for."""
 
     @model_validator(mode="after")
     def _check_credentials(self) -> Self:
+        if self.mechanism == "AWS_MSK_IAM" or self.region:
+            given = self.model_dump(exclude_defaults=True).keys()
+            if self.mechanism != "AWS_MSK_IAM" or given != {"mechanism", "region"}:
+                raise ValueError("AWS_MSK_IAM takes a region and nothing else, and other mechanisms no region")
+            return self
         tokens = sum(map(bool, (self.token, self.token_file, self.token_url)))
         if tokens != (self.mechanism == "OAUTHBEARER"):
             raise ValueError("OAUTHBEARER takes one of token, token_file and token_url, and other mechanisms none")

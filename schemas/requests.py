@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import numpy as np
 
-from headrace.schemas.columns import Column, Indices
+from headrace.schemas.columns import Column, Indices, take
 from headrace.schemas.errors import Failure
 
 MAX_ID_CHARACTERS = 1024
@@ -39,15 +39,41 @@ class Request(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc
 
 @dataclass
 class Messages:
-    """A batch that is not yet decoded."""
+    """Raw requests: a batch, or some of one, that is not yet decoded."""
 
     values: Sequence[bytes | None]
     default_ids: DefaultIds
-    #: What deadlines are held against.
+    #: What deadlines are held against. With minus infinity, none has passed.
     now_ms: float
     #: By index, the requests that are to fail without running.
     refused: Mapping[int, Failure] = field(default_factory=dict)
     labels: Sequence[Label] = ()
+    #: When the oldest request of its batch was fetched.
+    fetched_ns: int = 0
+    #: Each one's place in that batch, rising.
+    places: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        self.places = self.places or range(len(self.values))
+
+    def take(self, some: Indices | range) -> "Messages":
+        def pick(column: Sequence[Any]) -> Any:
+            return column[some.start : some.stop] if isinstance(some, range) else column and take(column, some)
+
+        def default_ids(wanted: Sequence[int]) -> list[str]:
+            return self.default_ids([own[at] for at in wanted])
+
+        own = some if isinstance(some, range) else some.tolist()
+        refused = {at: self.refused[old] for at, old in enumerate(own) if old in self.refused} if self.refused else {}
+        rest = (pick(self.labels), self.fetched_ns, pick(self.places))
+        return Messages(pick(self.values), default_ids, self.now_ms, refused, *rest)
+
+    def alone(self, at: int) -> "Messages":
+        """One of them, holding on to nothing else of its batch."""
+        refused = {0: self.refused[at]} if at in self.refused else {}
+        return Messages(
+            [self.values[at]], lambda wanted: [""] * len(wanted), self.now_ms, refused, self.labels[at : at + 1]
+        )
 
 
 @dataclass

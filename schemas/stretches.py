@@ -18,7 +18,7 @@ def decode_in_stretches(decode: Callable[[Messages], Requests], given: Messages,
     # Whether requests with `rows` or `outputs` can run together shows only in the whole batch.
     with suppress(Split):
         for start in range(0, len(given.values), size):
-            part = decode(_between(given, start, start + size))
+            part = decode(given.take(range(start, min(start + size, len(given.values)))))
             if any(one.rows or one.outputs is not None for one in part.shaped.values()):
                 break
             whole.ids += part.ids
@@ -38,16 +38,3 @@ def decode_in_stretches(decode: Callable[[Messages], Requests], given: Messages,
                 whole.columns = {name: concatenate([own[name] for own in columns]) for name in columns[0]}
             return whole
     return decode(given)
-
-
-def _between(given: Messages, start: int, end: int) -> Messages:
-    refused = (
-        {at - start: given.refused[at] for at in range(start, end) if at in given.refused} if given.refused else {}
-    )
-    return Messages(
-        given.values[start:end],
-        lambda wanted: given.default_ids([start + at for at in wanted]),
-        given.now_ms,
-        refused,
-        given.labels[start:end],
-    )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.producers.kafka.record_batches import RECORD_OVERHEAD_BYTES
+from headrace.producers.kafka.types import RECORD_OVERHEAD_BYTES, Partition, Record
 from headrace.schemas.columns import Indices
 from headrace.schemas.requests import Headers
 from headrace.schemas.service_file import BatchSpec
@@ -25,32 +25,32 @@ _PACED_BATCH_S = 0.1
 _LATE_NS = 20_000_000
 
 
-def _lengths(items: list[Any]) -> Indices:
+def lengths_of(items: list[Any]) -> Indices:
     return np.fromiter(map(len if all(items) else length_hint, items), np.int64, len(items))
 
 
 def _header_bytes(headers: list[Headers]) -> Indices:
-    """For each record, its share of them all by their number."""
-    counts = _lengths(headers)
-    texts = chain.from_iterable(chain.from_iterable(headers))
-    return counts * (_HEADER_OVERHEAD_BYTES + sum(map(len, filter(None, texts))) // int(counts.sum()))
+    counts = lengths_of(headers)
+    totals = np.append(0, lengths_of(list(chain.from_iterable(chain.from_iterable(headers)))).cumsum())
+    sizes: Indices = np.diff(totals[2 * counts.cumsum()], prepend=0) + counts * _HEADER_OVERHEAD_BYTES
+    return sizes
 
 
 @dataclass
 class Run:
     """Consecutive records of one partition."""
 
-    partition: Any
-    records: list[Any]
+    partition: Partition
+    records: list[Record]
     #: The bytes of the records up to and including each.
     ends: Indices
     fetched_ns: int
 
     @classmethod
-    def of(cls, partition: Any, records: list[Any], now_ns: int) -> "Run":
-        sizes = _lengths([one.value for one in records])
+    def of(cls, partition: Partition, records: list[Record], now_ns: int) -> "Run":
+        sizes = lengths_of([one.value for one in records])
         if any(keys := [one.key for one in records]):
-            sizes += _lengths(keys)
+            sizes += lengths_of(keys)
         if any(headers := [one.headers for one in records]):
             sizes += _header_bytes(headers)
         return cls(partition, records, sizes.cumsum(), now_ns)
@@ -99,8 +99,8 @@ class Backlog:
     def __init__(self, spec: BatchSpec, pace: Pace | None = None) -> None:
         self._spec = spec
         self._pace = pace
-        self._waiting: dict[Any, deque[Run]] = {}
-        self._memory: dict[Any, int] = {}
+        self._waiting: dict[Partition, deque[Run]] = {}
+        self._memory: dict[Partition, int] = {}
         self._rows = self._bytes = 0
         # Nothing is known yet of what a request costs.
         self._max_rows, self._max_bytes = 1.0, float(spec.max_bytes)
@@ -115,7 +115,7 @@ class Backlog:
         self._memory.clear()
         self._rows = self._bytes = 0
 
-    def memory_of(self, partition: Any) -> int:
+    def memory_of(self, partition: Partition) -> int:
         return self._memory.get(partition, 0)
 
     def ready_at(self) -> int | None:
@@ -132,7 +132,7 @@ class Backlog:
         rows, room = int(self._max_rows), int(self._max_bytes)
         rows = most = min(rows, self._pace.max_rows) if self._pace else rows
         share = -(-rows // _RUNS)
-        batch: dict[Any, list[Run]] = {}
+        batch: dict[Partition, list[Run]] = {}
         while self._waiting and rows:
             partition = next(iter(self._waiting))
             runs = self._waiting[partition]

@@ -1,11 +1,11 @@
 """Kafka's record batches, unpacked and filled with no Python step for each record.
 
 aiokafka's public interface wraps its compiled record code in Python that costs more than all the rest of a
-small request. This module reaches under it, which is why aiokafka's minor version is pinned.
+small request. This module reaches under it.
 """
 
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -18,16 +18,18 @@ import google_crc32c
 import numpy as np
 from aiokafka.consumer.fetcher import FetchResult
 from aiokafka.errors import CorruptRecordException
+from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.util import decode_varint_py
 
+from headrace.producers.kafka.patches import patch
+from headrace.producers.kafka.types import RECORD_OVERHEAD_BYTES, Partition
 from headrace.schemas.limits import UNREAD
 
-#: What Python's objects add to each fetched record.
-RECORD_OVERHEAD_BYTES = 250
 # One `getmany` unpacks about this much from a partition, however well it was compressed.
 _UNPACKED_BYTES = 4 << 20
 _BATCH_HEADER_BYTES = 61
+_EPOCH = slice(12, 16)
 # It covers all that follows it.
 _CRC = slice(17, 21)
 _MIN_BATCH_BYTES = 128 << 20
@@ -46,32 +48,54 @@ class _Unread(NamedTuple):
     value: bytes = UNREAD
 
 
-def unpack_in_bulk(consumer: Any, max_value_bytes: int | None = None) -> None:
-    """Make a started, read-committed consumer's `getmany` return aiokafka's compiled records.
+class Unpacker(OrderedDict[Any, Any]):
+    """Takes the place of a consumer's fetched data, by partition, and notes the leaders' epochs in it."""
 
-    They have `offset`, `timestamp`, `key`, `value` and `headers`. `max_records` must not be given. A compressed
-    batch that would unpack to far more than `max_value_bytes` is not unpacked, and its values are `UNREAD`.
-    """
-    fetches = consumer._fetcher._records = _Fetches(consumer._fetcher._records)
-    fetches.limit = max_value_bytes and max(2 * max_value_bytes, _MIN_BATCH_BYTES)
-
-
-class _Fetches(OrderedDict[Any, Any]):
-    limit: int | None = None
+    def __init__(self, limit: int | None) -> None:
+        super().__init__()
+        self.limit = limit
+        #: The partitions whose latest records began under another leader than those before, and where.
+        self.new_leaders: dict[Partition, int] = {}
+        #: The first offset read under each epoch.
+        self._epochs: defaultdict[Partition, list[tuple[int, int]]] = defaultdict(list)
 
     def __setitem__(self, partition: Any, fetched: Any) -> None:
         # aiokafka insists on this exact type, so a subclass won't do. The proxy avoids a cycle.
         if type(fetched) is FetchResult:
-            fetched.getall = partial(_unpack, partition, weakref.proxy(fetched), self.limit)
+            patch(fetched, "getall", partial(_unpack, partition, weakref.proxy(fetched), self))
+            # Its own iterator is a cycle, which would keep the whole fetch in memory until the next collection.
+            patch(fetched._partition_records, "_records_iterator", None)
         super().__setitem__(partition, fetched)
 
+    def note_epoch(self, partition: Partition, offset: int, epoch: int) -> None:
+        if not (known := self._epochs[partition]) or known[-1][1] != epoch:
+            if known:
+                self.new_leaders.setdefault(partition, offset)
+            known.append((offset, epoch))
 
-def _unpack(partition: Any, fetched: Any, limit: int | None, max_records: None) -> list[Any]:
+    def epoch_before(self, partition: Partition, offset: int) -> int:
+        return next((epoch for first, epoch in reversed(self._epochs[partition]) if first < offset), -1)
+
+    def forget(self, partition: Partition) -> None:
+        self._epochs.pop(partition, None)
+        self.new_leaders.pop(partition, None)
+
+
+def unpack_in_bulk(consumer: Any, max_value_bytes: int | None) -> Unpacker:
+    """Make a started, read-committed consumer's `getmany` return aiokafka's compiled records.
+
+    `max_records` must not be given. A compressed batch that would unpack to far more than `max_value_bytes` is not
+    unpacked, and its values are `UNREAD`.
+    """
+    unpacker = Unpacker(max_value_bytes and max(2 * max_value_bytes, _MIN_BATCH_BYTES))
+    patch(consumer._fetcher, "_records", unpacker)
+    return unpacker
+
+
+def _unpack(partition: Any, fetched: Any, unpacker: Unpacker, max_records: None) -> list[Any]:
     if not fetched.check_assignment(partition):
         return []
-    source, records, size = fetched._partition_records, [], 0
-    # Its own iterator is a cycle, which would keep the whole fetch in memory until the next collection.
-    source._records_iterator = None
+    source, records, size, limit = fetched._partition_records, [], 0, unpacker.limit
     position, batches = source.next_fetch_offset, source._records
     # Only the pickled state gives the fetched bytes away.
     fetch, end = batches.__reduce__()[2]
@@ -82,7 +106,8 @@ def _unpack(partition: Any, fetched: Any, limit: int | None, max_records: None) 
         # aiokafka's own check takes ten times as long.
         if google_crc32c.value(packed[_CRC.stop :]) != int.from_bytes(packed[_CRC]):
             raise CorruptRecordException(f"a batch in {partition} is damaged, or of a format from before Kafka 0.11")
-        if not batch.is_transactional or _is_committed_data(source, batch):
+        unpacker.note_epoch(partition, source.next_fetch_offset, int.from_bytes(packed[_EPOCH], signed=True))
+        if _is_committed_data(source, batch):
             measured = _measure(batch, packed, limit) if limit and batch.compression_type in _CODECS else len(packed)
             if measured is None:
                 unpacked = [_Unread(at, batch.max_timestamp, []) for at in range(batch.base_offset, batch.next_offset)]
@@ -145,10 +170,13 @@ class _Lenient(bytearray):
 
 
 def _is_committed_data(source: Any, batch: Any) -> bool:
+    """No control batch is data. Redpanda has ones outside transactions, and compaction leaves ones with no record."""
+    if not batch.is_transactional:
+        return not batch.is_control_batch
     source._consume_aborted_up_to(batch.base_offset)
     if not batch.is_control_batch:
         return batch.producer_id not in source._aborted_producers
-    if source._contains_abort_marker(batch):
+    if any(ControlRecord.parse(marker.key) == ABORT_MARKER for marker in batch):
         source._aborted_producers.discard(batch.producer_id)
     return False
 

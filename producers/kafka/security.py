@@ -6,6 +6,7 @@ import json
 import ssl
 import time
 import urllib.request
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote_plus, urlencode
@@ -34,8 +35,10 @@ def security_settings(service: Service) -> dict[str, Any]:
         with service.source.blame(("kafka", "sasl"), "kafka.sasl"):
             password = read_secret(sasl.password, sasl.password_file, folder)
             read_secret(sasl.token, sasl.token_file, folder)
+            if sasl.mechanism == "AWS_MSK_IAM" and not find_spec("aws_msk_iam_sasl_signer"):
+                raise ValueError("AWS_MSK_IAM needs Headrace's msk extra: pip install '.[msk]'")
         settings |= {
-            "sasl_mechanism": sasl.mechanism,
+            "sasl_mechanism": "OAUTHBEARER" if sasl.region else sasl.mechanism,
             "sasl_plain_username": sasl.username,
             "sasl_plain_password": password,
             "sasl_oauth_token_provider": _Tokens(sasl, password, folder),
@@ -81,6 +84,8 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
 
     async def token(self) -> str:
         try:
+            if self._sasl.region:
+                return await asyncio.to_thread(_signed_for_msk, self._sasl.region)
             if not self._sasl.token_url:
                 return read_secret(self._sasl.token, self._sasl.token_file, self._folder)
             if time.monotonic() > self._fresh_until:
@@ -101,3 +106,17 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
             grant = json.load(response)
         self._granted = str(grant["access_token"])
         self._fresh_until = time.monotonic() + float(grant.get("expires_in", 0)) / 2
+
+
+def _signed_for_msk(region: str) -> str:
+    """With the credentials that AWS's own tools would find."""
+    from aws_msk_iam_sasl_signer.MSKAuthTokenProvider import generate_auth_token
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        return str(generate_auth_token(region)[0])
+    except AttributeError:
+        # The signer goes on with None for credentials.
+        raise ValueError("found no AWS credentials") from None
+    except (BotoCoreError, ClientError) as error:
+        raise ValueError(f"AWS gave no credentials ({type(error).__name__})") from None

@@ -20,6 +20,8 @@ MODES = ("at_least_once", "exactly_once")
 WEIGHTS = {"SIGKILL": 30, "SIGSTOP": 22, "SIGTERM": 18, "scaling": 18, "broker kill": 10, "outage": 2}
 # A dead broker's partitions move in 4 s rather than 9.
 _QUICK_FAILOVER = {"broker.session.timeout.ms": 4000, "broker.heartbeat.interval.ms": 500}
+# At the other tests' 1000, Kafka 4.4.0 may restart with an expired transaction and never write its abort's markers.
+_USUAL_CLEANUP = {"transaction.abort.timed.out.transaction.cleanup.interval.ms": 10_000}
 
 
 def schedule(seed, count):
@@ -34,7 +36,7 @@ def run(seed, faults, requests, rate, say=lambda _: None):
     """Returns the faults by kind, and for each mode its verdict and the logs of workers that exited unasked."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        brokers = stack.enter_context(kafka_cluster(3, _QUICK_FAILOVER, quick_start=True))
+        brokers = stack.enter_context(kafka_cluster(3, _QUICK_FAILOVER | _USUAL_CLEANUP, quick_start=True))
         wire = stack.enter_context(closing(Wire(",".join(broker.address for broker in brokers))))
         wait_until(lambda: len(wire.admin.list_topics(timeout=10).brokers) == 3, "three brokers")
         fleets = {mode: Fleet(wire, folder, stack, mode, replicas=3) for mode in MODES}

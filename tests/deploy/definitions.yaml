@@ -38,6 +38,8 @@ keda.sh/v1alpha1/ScaledObject:
               version: {type: string, pattern: '^\d+\.\d+\.\d+$'}
               tls: {type: string, enum: [enable, disable]}
               sasl: {type: string, enum: [none, plaintext, scram_sha256, scram_sha512, oauthbearer, gssapi]}
+              saslTokenProvider: {type: string, enum: [bearer, aws_msk_iam]}
+              awsRegion: *text
 
 keda.sh/v1alpha1/TriggerAuthentication:
   properties:
@@ -53,6 +55,7 @@ keda.sh/v1alpha1/TriggerAuthentication:
             type: string
             enum: [sasl, username, password, oauthTokenEndpointUri, scopes, oauthExtensions, tls, ca, cert, key, keyPassword]
     configMapTargetRef: *references
+    podIdentity: {type: object, required: [provider], properties: {provider: {type: string, enum: [aws]}}}
 
 monitoring.coreos.com/v1/PodMonitor:
   required: [selector]

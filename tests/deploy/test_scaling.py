@@ -115,6 +115,17 @@ def test_keda_logs_in_as_the_workers_do(render, kafka, expected):
     assert login(render("--secret", "own", kafka=kafka)) == expected
 
 
+def test_on_msk_the_pods_and_keda_log_in_with_their_roles(render):
+    kafka = {"sasl": {"mechanism": "AWS_MSK_IAM", "region": "eu-west-1"}}
+    rendered = render("--service-account", "scorer", kafka=kafka)
+    assert rendered.one("Deployment")["spec"]["template"]["spec"]["serviceAccountName"] == "scorer"
+    assert rendered.one("TriggerAuthentication")["spec"]["podIdentity"] == {"provider": "aws"}
+    (trigger,) = rendered.one("ScaledObject")["spec"]["triggers"]
+    assert trigger["metadata"].items() >= {"saslTokenProvider": "aws_msk_iam", "awsRegion": "eu-west-1"}.items()
+    assert login(rendered) == {"tls": "enable", "sasl": "oauthbearer"}
+    assert "--service-account" not in rendered.notes and "--service-account" in render(kafka=kafka).notes
+
+
 @pytest.mark.parametrize(
     "sasl",
     [

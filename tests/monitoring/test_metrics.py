@@ -11,7 +11,7 @@ import pytest
 from headrace.pipeline.executor import Executor
 from headrace.schemas.service import Service
 from headrace.worker.commands import table
-from headrace.worker.monitoring.health import Health
+from headrace.worker.monitoring.monitor import Monitor
 from headrace.worker.process.workloads import pools_of, select_duties
 from tests.monitoring.conftest import HTTP, Scrape
 from tests.resources.test_under_load import LOOKUP
@@ -108,7 +108,7 @@ def test_a_tables_version_follows_a_reload(write_service, tmp_path):
     file = write_service(LOOKUP, tables={"items": {"source": "items"}})
     np.savez(tmp_path / "rows.npz", ids=[1], vectors=[[0.5]])
     table.load(file, "items", tmp_path / "rows.npz", "float32", None, False, False)
-    duties, metrics = select_duties(service := Service.from_file(file)), Health().metrics
+    duties, metrics = select_duties(service := Service.from_file(file)), Monitor().metrics
     with Executor(service, pools_of(duties), "onnxruntime") as executor:
         metrics.follow(service, duties, executor)
         table.load(file, "items", tmp_path / "rows.npz", "float32", None, False, False)
@@ -136,7 +136,7 @@ def test_names_that_requests_and_ops_invent_make_few_series(deploy):
 @pytest.mark.parametrize(("only", "role"), [((), "primary"), (["a"], "primary"), (["b"], "shadow")])
 def test_a_worker_that_runs_only_shadows_says_so(write_service, only, role):
     endpoints = {"main": {"workflow": "double", "variants": {"a": {}, "b": {"shadows": "a"}}}}
-    service, metrics = Service.from_file(write_service(DOUBLER, OPS, endpoints=endpoints)), Health().metrics
+    service, metrics = Service.from_file(write_service(DOUBLER, OPS, endpoints=endpoints)), Monitor().metrics
     duties = select_duties(service, only)
     with Executor(service, pools_of(duties), "onnxruntime") as executor:
         metrics.follow(service, duties, executor)

@@ -15,9 +15,9 @@ WAITS = """
 import gc
 import uvloop
 from pathlib import Path
-from headrace.worker.monitoring import vitals
+from headrace.worker.monitoring import watchdog
 
-vitals.STUCK_S = int(os.environ["STUCK_S"])
+watchdog.STUCK_S = int(os.environ["STUCK_S"])
 
 def wait(name):
     if (gate := Path(__file__).with_name(name)).exists():

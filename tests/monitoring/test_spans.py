@@ -12,7 +12,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from headrace.pipeline import ServiceError
-from headrace.worker.monitoring.spans import Spans, span_rate
+from headrace.worker.monitoring.otlp_settings import span_rate
+from headrace.worker.monitoring.spans import Spans
 from tests.support.processes import headrace
 
 SERVICE = """

@@ -35,9 +35,10 @@ def fetch_jars():
 class Broker:
     def __init__(self, folder, port, settings, quick_start):
         self.address, self.process = f"127.0.0.1:{port}", None
+        self.data = folder / "data"
         self._port, self._file, self._log = port, folder / "server.properties", folder / "log"
         self._java = ["java", "-Xmx1g", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
-        self._java += ["-XX:TieredStopAtLevel=1"] * quick_start + ["-cp", f"{fetch_jars()}/*"]
+        self._java += ["-XX:TieredStopAtLevel=1"] * quick_start + ["-cp", f"{fetch_jars()}/*:{folder.parent}"]
         folder.mkdir()
         self._file.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
 
@@ -75,11 +76,13 @@ class Broker:
 
 
 @contextmanager
-def kafka_cluster(count, settings=None, listeners=(), quick_start=False):
-    """`quick_start` leaves out Java's optimising compiler, which a benchmark needs."""
+def kafka_cluster(count, settings=None, listeners=(), quick_start=False, plugin=None):
+    """`quick_start` leaves out Java's optimising compiler, which a benchmark needs. `plugin` is a Java source file."""
     ports = free_ports(2 * count)
     voters = ",".join(f"{node}@127.0.0.1:{port}" for node, port in enumerate(ports[count:]))
     with tempfile.TemporaryDirectory(prefix="kafka-") as folder, ExitStack() as stack:
+        if plugin:
+            subprocess.run(["javac", "-cp", f"{fetch_jars()}/*", "-proc:none", "-d", folder, plugin], check=True)
         brokers = []
         for node, (port, controller) in enumerate(zip(ports[:count], ports[count:], strict=True)):
             own = {

@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.worker.group.assignor import Member, Offer, deal
+from headrace.worker.group.assignor import Candidate, Offer, deal
 
 PARTITIONS = [("t", number) for number in range(12)]
 TAGS = {"stable": frozenset(range(7)), "canary": frozenset({7, 8})}
@@ -12,7 +12,7 @@ TAGS = {"stable": frozenset(range(7)), "canary": frozenset({7, 8})}
 
 def member(*tags, owned=(), layout=TAGS):
     offers = [Offer("t", tag, layout.get(tag, frozenset(range(9))), tag not in layout) for tag in tags]
-    return Member(offers, frozenset(("t", number) for number in owned))
+    return Candidate(offers, frozenset(("t", number) for number in owned))
 
 
 @given(st.lists(st.sets(st.sampled_from(["stable", "canary", "rest"]), min_size=1), min_size=1, max_size=6))

@@ -1,8 +1,10 @@
 """`Client` and `SyncClient` against real workers, on Apache Kafka."""
 
 import asyncio
+import gc
 import signal
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -24,8 +26,8 @@ from headrace.producers import (
     TooLarge,
     WrongVariant,
 )
-from headrace.producers.kafka.connections import Topic, open_producer
-from headrace.producers.kafka.writer import Writer
+from headrace.producers.kafka.types import Topic
+from headrace.producers.kafka.writer import open_writer
 from headrace.schemas.service import Service
 from tests.support.waiting import wait_until
 from tests.worker.test_variants import edit, endpoint
@@ -229,8 +231,31 @@ async def test_a_producer_goes_on_past_its_two_billionth_record(deploy):
     service = deploy()
     service.send([0], partition=0)
     topic = Topic(service.requests, 4, 10**6)
-    async with open_producer(Service.from_file(service.file), [topic]) as producer:
-        producer._txn_manager.increment_sequence_number(TopicPartition(topic.name, 0), 2**31 - 3)
+    async with open_writer(Service.from_file(service.file), [topic]) as writer:
+        writer._state.increment_sequence_number(TopicPartition(topic.name, 0), 2**31 - 3)
         for _ in range(3):
-            await asyncio.gather(*await Writer(producer).write(topic, 0, ([None] * 2, [b"x"] * 2, [[]] * 2)))
+            await asyncio.gather(*await writer.write(topic, 0, ([None] * 2, [b"x"] * 2, [[]] * 2)))
     assert service.wire.ends(topic.name)[0] == 7
+
+
+async def test_calls_that_time_out_in_an_outage_leave_no_payload_behind(deploy, kafka):
+    service, rows = deploy(), np.arange(10_000)
+    async with Client.from_file(service.file) as client:
+
+        async def held_after(rounds):
+            for _ in range(rounds):
+                calls = (client.call("main", {"x": rows}, rows=len(rows), timeout=0.05) for _ in range(20))
+                assert {type(one) for one in await asyncio.gather(*calls, return_exceptions=True)} == {TimedOut}
+            await asyncio.sleep(1)
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+
+        await held_after(1)
+        tracemalloc.start()
+        try:
+            with kafka.frozen():
+                before = await held_after(20)
+                grown = await held_after(25) - before
+        finally:
+            tracemalloc.stop()
+    assert grown < 25 * 20 * rows.nbytes / 10

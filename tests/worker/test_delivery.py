@@ -242,3 +242,13 @@ def test_a_tag_on_a_partition_that_the_topic_lacks_is_refused(deploy):
     )
     done = headrace("run", service.file)
     assert done.returncode == 2 and 'variant "a" tags partition 4' in done.stderr
+
+
+def test_a_dead_letter_leaves_out_the_headers_that_hold_credentials(deploy):
+    service = deploy()
+    secret = ["Authorization", "proxy-authorization", "Cookie", "X-Api-Key", "x-amz-security-token", "X-Auth-User"]
+    plain = ["author", "max_tokens", "tenant"]
+    service.send([-1], headers=dict.fromkeys(secret, b"secret") | dict.fromkeys(plain, b"plain"))
+    service.start()
+    (letter,) = service.letters(1)
+    assert "secret" not in letter.values() and [name for name in letter if letter[name] == "plain"] == plain

@@ -173,6 +173,9 @@ def test_a_frozen_worker_that_wakes_is_fenced(deploy, tmp_path, successor_stays)
     service.wait_until_done()
     wait_until(lambda: len(service.answers()) >= 602, "the last transaction")
     assert service.times_answered() == Counter([-3, *range(600)]) and len(service.letters()) == 1
+    # Under its old id, it might commit what the broker was meant to abort.
+    ids = {record.key() for record in service.wire.stream("__transaction_state")}
+    assert sum(service.group.encode() in one for one in ids) >= 3
 
 
 @pytest.mark.parametrize("delivery", ["at_least_once", "exactly_once"])

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import threading
 import time
 from contextlib import closing
@@ -15,13 +16,15 @@ from confluent_kafka import admin
 from headrace.producers import HeadraceError, SyncClient
 from tests.support.certificates import make_certificates
 from tests.support.kafka import apache_kafka, free_ports
-from tests.support.processes import headrace
+from tests.support.processes import ROOT, headrace
 from tests.support.waiting import wait_until
 from tests.support.wire import Wire
 
 PASSWORD = "pass,word=secret"
 MODULES = "org.apache.kafka.common.security"
-LISTENERS = {"TLS": "SSL", "MUTUAL": "SSL", "SASL": "SASL_SSL", "BARE": "SASL_PLAINTEXT"}
+MSK_LOGINS = ROOT / "tests/support/MskLogins.java"
+AWS = {"AWS_ACCESS_KEY_ID": "root", "AWS_SECRET_ACCESS_KEY": "aws-secret", "AWS_EC2_METADATA_DISABLED": "true"}
+LISTENERS = {"TLS": "SSL", "MUTUAL": "SSL", "SASL": "SASL_SSL", "BARE": "SASL_PLAINTEXT", "MSK": "SASL_SSL"}
 
 
 def token(user, lifetime=3600):
@@ -52,6 +55,7 @@ def secured(tmp_path_factory):
     (folder / "token").write_text(f"{token('root')}\n")
     ports = dict(zip(LISTENERS, free_ports(len(LISTENERS)), strict=True))
     plain = f'{MODULES}.plain.PlainLoginModule required user_root="{PASSWORD}" user_limited="{PASSWORD}";'
+    bearer = f'{MODULES}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
     protocols = LISTENERS | {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT"}
     settings = {
         "listener.security.protocol.map": ",".join(map(":".join, protocols.items())),
@@ -64,9 +68,10 @@ def secured(tmp_path_factory):
         "listener.name.sasl.plain.sasl.jaas.config": plain,
         "listener.name.sasl.scram-sha-256.sasl.jaas.config": f"{MODULES}.scram.ScramLoginModule required;",
         "listener.name.sasl.scram-sha-512.sasl.jaas.config": f"{MODULES}.scram.ScramLoginModule required;",
-        "listener.name.sasl.oauthbearer.sasl.jaas.config": (
-            f'{MODULES}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
-        ),
+        "listener.name.sasl.oauthbearer.sasl.jaas.config": bearer,
+        "listener.name.msk.sasl.enabled.mechanisms": "OAUTHBEARER",
+        "listener.name.msk.oauthbearer.sasl.jaas.config": bearer,
+        "listener.name.msk.oauthbearer.sasl.server.callback.handler.class": MSK_LOGINS.stem,
         "listener.name.bare.sasl.enabled.mechanisms": "PLAIN",
         "listener.name.bare.plain.sasl.jaas.config": plain,
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
@@ -74,7 +79,7 @@ def secured(tmp_path_factory):
     }
     listeners = [f"{name}://localhost:{port}" for name, port in ports.items()]
     with (
-        apache_kafka(settings=settings, listeners=listeners, quick_start=True) as broker,
+        apache_kafka(settings=settings, listeners=listeners, quick_start=True, plugin=MSK_LOGINS) as broker,
         closing(Wire(broker.address)) as wire,
         HTTPServer(("127.0.0.1", 0), TokenServer) as tokens,
     ):
@@ -92,7 +97,10 @@ def secured(tmp_path_factory):
 
 @pytest.fixture
 def wire(secured, monkeypatch):
-    for name, value in secured.env.items():
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    no_files = dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"], os.devnull)
+    for name, value in (secured.env | AWS | no_files).items():
         monkeypatch.setenv(name, str(value))
     return secured.wire
 
@@ -104,6 +112,7 @@ def connect(service, kafka):
 
 TRUST = "tls: {ca_file: '${AT}/ca.pem'}"
 SASL = f"brokers: '${{SASL}}', {TRUST}, sasl: "
+MSK = f"brokers: '${{MSK}}', {TRUST}, sasl: "
 KEYS = "cert_file: '${AT}/worker.pem', key_file: '${AT}/worker.key'"
 LIMITED = SASL + "{mechanism: PLAIN, username: limited, password: '${PASSWORD}'}"
 
@@ -118,8 +127,9 @@ LIMITED = SASL + "{mechanism: PLAIN, username: limited, password: '${PASSWORD}'}
         SASL + "{mechanism: SCRAM-SHA-512, username: root, password_file: '${AT}/password'}",
         SASL + "{mechanism: OAUTHBEARER, token_file: '${AT}/token'}",
         SASL + "{mechanism: OAUTHBEARER, token_url: '${TOKENS}', username: root, password: '${PASSWORD}'}",
+        MSK + "{mechanism: AWS_MSK_IAM, region: eu-west-1}",
     ],
-    ids=["TLS", "mutual TLS", "PLAIN", "SCRAM-256", "SCRAM-512", "token file", "token server"],
+    ids=["TLS", "mutual TLS", "PLAIN", "SCRAM-256", "SCRAM-512", "token file", "token server", "MSK"],
 )
 def test_a_command_a_worker_and_a_client_connect(deploy, kafka):
     connect(service := deploy(create=False), kafka)
@@ -152,6 +162,8 @@ def test_a_command_a_worker_and_a_client_connect(deploy, kafka):
             "https",
         ),
         (SASL + "{mechanism: PLAIN, username: root, password_file: missing}", "can't read missing"),
+        (MSK + "{mechanism: AWS_MSK_IAM, region: us-east-1}", "refused the token"),
+        (MSK + "{mechanism: AWS_MSK_IAM}", "takes a region"),
         (LIMITED, "denied access to the topic"),
     ],
 )
@@ -160,6 +172,14 @@ def test_a_refusal_names_its_cause_and_no_secret(deploy, kafka, cause):
     with pytest.raises(HeadraceError, match=cause) as refusal, SyncClient.from_file(service.file):
         pass
     assert "-secret" not in str(refusal.value) and PASSWORD not in str(refusal.value)
+
+
+def test_missing_aws_credentials_are_named(deploy, monkeypatch):
+    connect(service := deploy(create=False), MSK + "{mechanism: AWS_MSK_IAM, region: eu-west-1}")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(HeadraceError, match="no AWS credentials"), SyncClient.from_file(service.file):
+        pass
 
 
 def test_each_command_explains_wrong_credentials(deploy, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -52,7 +53,7 @@ class Flows:
         self._as_sent = lru_cache(_KEPT)(self._read)
         self._as_meant = lru_cache(_KEPT)(self._compile)
 
-    async def sort(self, values: list[bytes | None]) -> tuple[dict[Flow, list[int]], dict[int, Failure]]:
+    async def sort(self, values: Sequence[bytes | None]) -> tuple[dict[Flow, list[int]], dict[int, Failure]]:
         """The places of the requests for each flow, and of those among the usual one's that are to be refused."""
         groups: dict[Flow, list[int]] = {}
         refused, breathe_at = {}, time.monotonic() + _BREATH_S
@@ -70,7 +71,7 @@ class Flows:
             groups.setdefault(flow, []).append(at)
         return groups, refused
 
-    def by_label(self, labels: list[Label]) -> tuple[dict[Flow, list[int]], dict[int, Failure]]:
+    def by_label(self, labels: Sequence[Label]) -> tuple[dict[Flow, list[int]], dict[int, Failure]]:
         """As `sort`, where a header chooses."""
         chosen = {model: self._codec.workflow_for(model) for model in {model for _, model in labels}}
         groups: dict[Flow, list[int]] = {}

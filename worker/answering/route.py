@@ -1,25 +1,31 @@
-"""A duty at work: its waiting requests, and which variant answers each."""
+"""A duty at work: its waiting requests, which variant answers each, and the envelopes of their results."""
 
 import asyncio
+import itertools
 import math
 import time
+import uuid
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate, chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import structlog
 
 from headrace.pipeline.executor import Executor
+from headrace.producers.kafka.types import Record, Topic
+from headrace.producers.kafka.writer import size_of
 from headrace.schemas.choice import Choice, seed_of
 from headrace.schemas.errors import Failure
+from headrace.schemas.requests import Headers, Messages
 from headrace.schemas.service import Service
 from headrace.schemas.service_file import Start
-from headrace.worker.answering.variant import Part, Server, Share
-from headrace.worker.batching import Backlog, Run
+from headrace.worker.answering.batch import AnsweredBatch, Part
+from headrace.worker.answering.variant import Answerer, VariantRunner
+from headrace.worker.batching import Backlog, Run, lengths_of
 from headrace.worker.poison.isolation import Probation
 from headrace.worker.process.workloads import Duty
 
@@ -27,104 +33,59 @@ log = structlog.get_logger(__name__)
 
 # What an async op brings in for a batch is held to about this many times `batch.max_bytes`.
 _FETCHED_BATCHES = 4
-
-
-@dataclass
-class Answered:
-    """A batch that is ready to publish, indexed by request."""
-
-    parts: list[Part]
-    results: list[bytes | None]
-    failures: dict[int, Failure] = field(default_factory=dict)
-    #: The results that go to another topic than the usual, or with None to none.
-    diverted: dict[int, str | None] = field(default_factory=dict)
-    #: The events that a filter skipped.
-    skipped: list[int] = field(default_factory=list)
-    #: The requests that wait for a retry, rising, and why.
-    held: list[int] = field(default_factory=list)
-    waiting: str = ""
-
-    @classmethod
-    def of(cls, parts: list[Part], count: int) -> "Answered":
-        """A request in no part, as a shadow's primary did not serve it, gets no result."""
-        if len(parts) == 1 and len(parts[0].indices) == count:
-            batch = cls(parts, parts[0].results)
-        else:
-            results = np.full(count, b"", object)
-            for part in parts:
-                results[part.indices] = np.array(part.results, object)
-            batch = cls(parts, results.tolist(), diverted=dict.fromkeys(np.flatnonzero(results == b"").tolist()))
-        for part in parts:
-            batch.failures |= {part.indices[at]: failure for at, failure in part.failures.items()}
-            batch.diverted |= {part.indices[at]: topic for at, topic in part.reply_to.items()}
-            batch.skipped += (skipped := [part.indices[at] for at in part.unanswered])
-            if part.waiting:
-                batch.waiting = part.waiting
-                empty = (index for index, result in zip(part.indices, part.results, strict=True) if result == b"")
-                batch.held += set(empty).difference(skipped)
-        batch.diverted |= dict.fromkeys(batch.skipped)
-        batch.held.sort()
-        return batch
-
-    @property
-    def took_ns(self) -> int:
-        return sum(part.took_ns for part in self.parts)
-
-    @property
-    def has_killer(self) -> bool:
-        return any(failure.stops_workers for failure in self.failures.values())
-
-    def answered_from(self, start: int, most: int) -> int:
-        """How many requests in a row from `start` have their result."""
-        at = bisect_left(self.held, start)
-        return min(most, self.held[at] - start) if at < len(self.held) else most
-
-    def locate(self, index: int) -> tuple[Part, int]:
-        places = ((part, bisect_left(part.indices, index)) for part in self.parts)
-        return next((part, at) for part, at in places if index in part.indices[at : at + 1])
-
-    @cached_property
-    def ids(self) -> list[str]:
-        ids = np.empty(len(self.results), object)
-        for part in self.parts:
-            ids[part.indices] = np.array(part.ids, object)
-        listed: list[str] = ids.tolist()
-        return listed
+# More than any codec adds to a result's key and headers.
+_ENVELOPE_BYTES = 32 << 10
+_TRACING_HEADERS = frozenset(
+    {
+        *("traceparent", "tracestate", "baggage", "uber-trace-id", "x-amzn-trace-id", "x-cloud-trace-context"),
+        *("b3", "x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid", "x-b3-sampled", "x-b3-flags"),
+        *("x-request-id", "request-id", "x-correlation-id", "correlation-id", "correlation_id", "correlationid"),
+        "kafka_correlationid",
+    }
+)
+_NAME = itemgetter(0)
 
 
 class Route:
     def __init__(self, service: Service, duty: Duty, executor: Executor, worker: str) -> None:
         self.duty = duty
         self.endpoint = endpoint = duty.endpoint
-        self.shadow = duty.shadow
         #: How many batches it runs at once.
         self.threads = max(executor.pools[duty.pool(variant)].depth for variant in duty.running)
-        #: How many partitions its topic had when this process first looked.
-        self.first_partitions = 0
-        self._has_served, self._skipped = False, 0
-        batch = min((variant.batch for variant in duty.running), key=lambda batch: batch.max_rows)
-        self.backlog = Backlog(batch, duty.pace)
-        self._choice = Choice(endpoint.name, duty.variants)
+        self.backlog = Backlog(min((one.batch for one in duty.running), key=lambda batch: batch.max_rows), duty.pace)
         names = [variant.name for variant in duty.variants]
         #: By the index of the variant that answers. A shadow serves only what its primary does.
-        self._servers: dict[int, Server] = {}
-        self._probations: dict[int, Probation] = {}
-        for variant in duty.running:
-            index = names.index(variant.shadows or variant.name)
-            self._servers[index] = server = Server(service, duty, variant, executor, worker)
-            self._probations[index] = Probation(server, service, duty, variant, executor, worker)
-        self.codec = server.codec
+        self.runners = {
+            names.index(one.shadows or one.name): VariantRunner(service, duty, one, executor, worker)
+            for one in duty.running
+        }
+        #: The same, each in a child process.
+        self.isolators = {at: Probation(one, service, duty, executor, worker) for at, one in self.runners.items()}
+        self._codec = next(iter(self.runners.values())).codec
+        self._choice = Choice(endpoint.name, duty.variants)
+        self._kept_headers = _TRACING_HEADERS.union(map(str.lower, endpoint.spec.keep_headers))
+        self._batch_ids = map(f"{uuid.uuid4().hex[:12]}-{{}}".format, itertools.count())
+        self._topics: Mapping[str, Topic] = {}
+        #: Of the requests' topic: how many of its partitions were there before this process, and its id.
+        self._old_partitions: int | None = None
+        self._topic_id: object = None
+        self._has_served, self._skipped = False, 0
+
+    def connect(self, topics: Mapping[str, Topic]) -> None:
+        self._topics = topics
+        if self._old_partitions is None:
+            self._old_partitions = topics[self.endpoint.topics.requests].partitions
+
+    def note_topic(self, topic_id: object) -> None:
+        if topic_id and self._topic_id not in (None, topic_id):
+            self._old_partitions = 0
+            log.error("the requests' topic was deleted and made anew", topic=self.endpoint.topics.requests)
+        self._topic_id = topic_id or self._topic_id
 
     def start_of(self, partition: int) -> Start:
-        """All that a partition holds is new if it was added while the worker ran."""
-        return "earliest" if self.duty.start == "latest" and partition >= self.first_partitions else self.duty.start
-
-    def errors(self, batch: Answered, index: int, record: Any, failure: Failure) -> Iterator[bytes]:
-        """Fail a request that was answered. Generates results for it, each shorter than the last."""
-        batch.failures[index], (part, at) = failure, batch.locate(index)
-        labels = self.codec.labels([record])
-        share = Share([0], [record.value], lambda wanted: [part.ids[at]] * len(wanted), 0, labels=labels)
-        return next(one for one in self._servers.values() if one.variant.name == part.variant).errors(share, failure)
+        """All that a partition holds is new if it was made while the worker ran."""
+        is_new = partition >= (self._old_partitions or 0)
+        return "earliest" if self.duty.start == "latest" and is_new else self.duty.start
 
     def doubt_filter(self) -> None:
         """A misspelt filter would look like a quiet topic. It warns once."""
@@ -132,42 +93,65 @@ class Route:
             self._has_served = True
             log.warning("the filter has skipped every event so far", endpoint=self.endpoint.name, events=self._skipped)
 
-    def close(self) -> None:
-        for probation in self._probations.values():
-            probation.close()
+    def disconnect(self) -> None:
+        self.backlog.clear()
+        for isolator in self.isolators.values():
+            isolator.close()
 
-    async def answer(self, batch_ids: Iterator[str], runs: list[Run], in_child: bool = False) -> Answered:
-        values, fetched_ns = [one.value for run in runs for one in run.records], min(run.fetched_ns for run in runs)
-        whole = Share(range(len(values)), values, partial(_positions, runs), fetched_ns, self._aged(runs))
-        whole.labels = self.codec.labels(chain.from_iterable(run.records for run in runs))
+    async def answer(self, runs: Sequence[Run], answerers: Mapping[int, Answerer]) -> AnsweredBatch:
+        records = runs[0].records if len(runs) == 1 else list(chain.from_iterable(run.records for run in runs))
+        now_ms = -math.inf if self.duty.backfill else time.time() * 1000
+        raw = Messages([one.value for one in records], partial(_positions, runs), now_ms, self._aged(records))
+        raw.labels, raw.fetched_ns = self._codec.labels(records), min(run.fetched_ns for run in runs)
         if len(self.duty.variants) == 1:
-            parts = await self._answer(0, whole, batch_ids, in_child)
+            parts = await answerers[0].run(raw, self._batch_ids)
         else:
             chosen = np.array([index for run in runs for index in self._choose(run)])
-            shares = [(index, whole.take(np.flatnonzero(chosen == index))) for index in self._servers]
-            answers = (self._answer(index, share, batch_ids, in_child) for index, share in shares if share.values)
-            parts = list(chain.from_iterable(await asyncio.gather(*answers)))
-        batch = Answered.of(parts, len(values))
-        self._has_served |= len(batch.skipped) < len(values)
-        self._skipped += len(batch.skipped)
-        ran = sum(_ran(part) for part in parts if not part.waiting)
-        fetched = sum(part.fetched_bytes for part in parts)
-        made = sum(map(len, filter(None, batch.results)))
-        sizes = sum(run.bytes for run in runs), max(made, fetched // _FETCHED_BATCHES)
-        self.backlog.observe(len(values), *sizes, batch.took_ns, len(values) - ran)
+            shares = [(one, raw.take(np.flatnonzero(chosen == index))) for index, one in answerers.items()]
+            running = (one.run(own, self._batch_ids) for one, own in shares if own.values)
+            parts = list(chain.from_iterable(await asyncio.gather(*running)))
+        batch = AnsweredBatch(self.duty, parts, len(records), raw.fetched_ns)
+        kept = _kept([one.headers for one in records], self._kept_headers)
+        batch.keys, batch.headers = self._codec.envelopes(records, lambda: batch.ids, kept)
+        sizes = lengths_of(batch.results)
+        self._learn(batch, runs, int(sizes.sum()))
+        # A result repeats at most its request's key and headers, whose names may take four bytes a character.
+        bounds = sizes + 4 * np.concatenate([np.diff(run.ends, prepend=0) for run in runs]) + _ENVELOPE_BYTES
+        least = min(self._topics[name].max_message_bytes for name in self.duty.result_topics)
+        for place in np.flatnonzero(bounds > least).tolist():
+            self._fit(batch, place, records[place])
         return batch
 
-    async def _answer(self, index: int, share: Share, batch_ids: Iterator[str], in_child: bool) -> list[Part]:
-        if in_child:
-            return await self._probations[index].answer(share, batch_ids)
-        parts = await self._servers[index].answer(share, batch_ids)
-        self._probations[index].note_passes(share, parts)
-        return parts
+    def _fit(self, batch: AnsweredBatch, place: int, record: Record) -> None:
+        """A result that its topic would refuse becomes an error: the fullest one that fits."""
+        if not ((name := batch.topic_of(place)) and batch.answered_from(place, 1)):
+            return
+        limit, key, headers = self._topics[name].max_message_bytes, batch.keys[place], batch.headers[place]
+        if size_of(key, result := batch.results[place], headers) <= limit:
+            return
+        message = f"the result is {len(result or b''):,} bytes plus its key and headers; {name} takes at most {limit:,}"
+        batch.failures[place], (part, at) = (failure := Failure("too_large", message)), batch.locate(place)
+        raw = Messages([record.value], lambda wanted: [part.ids[at]] * len(wanted), -math.inf)
+        raw.labels = self._codec.labels([record])
+        runner = next(one for one in self.runners.values() if one.variant.name == part.variant)
+        for batch.results[place] in runner.errors(raw, failure):
+            if size_of(key, batch.results[place], headers) <= limit:
+                return
+        batch.keys[place], batch.headers[place] = None, []
 
-    def _aged(self, runs: list[Run]) -> dict[int, Failure]:
+    def _learn(self, batch: AnsweredBatch, runs: Sequence[Run], result_bytes: int) -> None:
+        """What this batch cost decides the size of the next."""
+        count, skipped = len(batch.results), sum(len(part.skipped) for part in batch.parts)
+        self._has_served |= skipped < count
+        self._skipped += skipped
+        ran = sum(_ran(part) for part in batch.parts if not part.waiting)
+        made = max(result_bytes, sum(part.fetched_bytes for part in batch.parts) // _FETCHED_BATCHES)
+        self.backlog.observe(count, sum(run.bytes for run in runs), made, batch.took_ns, count - ran)
+
+    def _aged(self, records: Sequence[Record]) -> dict[int, Failure]:
         if not (limit := self.endpoint.spec.max_age_ms):
             return {}
-        stamps = np.array([record.timestamp for run in runs for record in run.records])
+        stamps = np.array([record.timestamp for record in records])
         # A record may have no timestamp, which Kafka writes as -1.
         aged = np.flatnonzero((stamps >= 0) & (stamps < time.time() * 1000 - limit))
         return dict.fromkeys(aged.tolist(), Failure("expired", f"the request is older than max_age_ms, {limit:,}"))
@@ -187,13 +171,26 @@ class Route:
 def _ran(part: Part) -> int:
     """About how many of its requests took the executor's time. Those that the cache answered did not."""
     rows, hits = sum(one.rows for one in part.timings), sum(one.cache_hits for one in part.timings)
-    return math.ceil((len(part.indices) - part.refused) * (1 - hits / max(rows, 1)))
+    return math.ceil((len(part.places) - part.refused) * (1 - hits / max(rows, 1)))
 
 
-def _positions(runs: list[Run], indices: Sequence[int]) -> list[str]:
+def _positions(runs: Sequence[Run], indices: Sequence[int]) -> list[str]:
     """`indices` rise."""
     ids: list[str] = []
     for run, end in zip(runs, accumulate(len(run.records) for run in runs), strict=True):
         prefix, records = f"{run.partition.topic}:{run.partition.partition}:", run.records
         ids += [f"{prefix}{records[index - end].offset}" for index in indices[len(ids) : bisect_left(indices, end)]]
     return ids
+
+
+def _kept(headers: list[Headers], names: frozenset[str]) -> list[Headers]:
+    """Requests mostly have the same headers in the same order, and then they are sifted a column at a time."""
+    if not any(headers):
+        return headers
+    if len(set(map(len, headers))) == 1:
+        columns = list(zip(*headers, strict=True))
+        if all(len(set(map(_NAME, column))) == 1 for column in columns):
+            if len(own := [column for column in columns if column[0][0].lower() in names]) == len(columns):
+                return headers
+            return list(map(list, zip(*own, strict=True))) if own else [[]] * len(headers)
+    return [[pair for pair in pairs if pair[0].lower() in names] for pairs in headers]

@@ -78,6 +78,9 @@ def manifests(
         _text("NAME", _VARIABLE, "a variable's name alone", "A variable to take from the Secret. May be repeated."),
     ] = None,
     secret: Annotated[str | None, _text("NAME", *_NAME, "The Secret. Default: the service's name.")] = None,
+    service_account: Annotated[
+        str | None, _text("NAME", *_NAME, "For the pods, such as one with an IAM role. Default: the namespace's.")
+    ] = None,
     include: Annotated[
         list[Path] | None,
         typer.Option(metavar="PATH", help="Another file or folder for the ConfigMap. May be repeated."),
@@ -113,6 +116,7 @@ def manifests(
         env=dict(pair.partition("=")[::2] for pair in env or ()),
         secret_env=secret_env or (),
         secret=secret,
+        service_account=service_account,
         include=include or (),
         data_claim=data_claim,
         cache_claim=cache_claim,

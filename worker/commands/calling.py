@@ -1,14 +1,12 @@
 """What the commands that call a service share."""
 
-import logging
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
 import uvloop
-from aiokafka.errors import KafkaError
 
 from headrace.producers.files.input_files import Specs
-from headrace.producers.kafka.connections import denial, is_not_stray
+from headrace.producers.kafka.errors import KafkaError, denial, silence_client
 from headrace.schemas.errors import HeadraceError, ServiceError
 from headrace.schemas.service import Service
 
@@ -33,9 +31,7 @@ def read_tags(options: Iterable[str]) -> dict[str, str]:
 
 
 def run_on_kafka(work: Coroutine[Any, Any, T]) -> T:
-    # aiokafka logs each failure that it then raises.
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").addFilter(is_not_stray)
+    silence_client()
     try:
         return uvloop.run(work)
     except (KafkaError, TimeoutError) as error:

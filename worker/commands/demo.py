@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from importlib.resources import as_file, files
 
 import msgspec
@@ -21,8 +22,9 @@ from headrace.producers.kafka.reading import read_topic
 from headrace.schemas.columns import Array
 from headrace.schemas.service import Service
 from headrace.schemas.timings import OpTiming, Timings
-from headrace.worker.monitoring.health import Health
 from headrace.worker.monitoring.logs import configure_logs
+from headrace.worker.monitoring.monitor import Monitor
+from headrace.worker.monitoring.watchdog import Watchdog
 from headrace.worker.process.embedded_broker import embedded_broker
 from headrace.worker.process.workloads import pools_of, select_duties
 from headrace.worker.serve import serve
@@ -63,9 +65,12 @@ def demo(query: str | None, backend: BackendChoice) -> None:
 
 
 async def _embed(service: Service, executor: Executor, texts: Sequence[str]) -> tuple[Array, float, list[Timings]]:
-    stop = asyncio.Event()
-    async with asyncio.TaskGroup() as tasks, Client(service) as client:
-        tasks.create_task(serve(service, select_duties(service), executor, Health(), stop))
+    stop, duties, monitor = asyncio.Event(), select_duties(service), Monitor()
+    async with AsyncExitStack() as stack:
+        watchdog = stack.enter_context(Watchdog(executor, duties, monitor.health))
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        client = await stack.enter_async_context(Client(service))
+        tasks.create_task(serve(service, duties, executor, monitor, watchdog, stop))
         # The first answer waits for the worker to join its group.
         first = await client.call("embed", {"text": texts[0]})
         start = time.perf_counter()
@@ -82,7 +87,8 @@ async def _read_timings(service: Service) -> list[Timings]:
     name = str(service.endpoint("embed").topics.timings)
     async with open_cluster(service) as cluster:
         topic = (await cluster.require([name]))[name]
-    return [msgspec.msgpack.decode(one.value, type=Timings) async for run in read_topic(service, topic) for one in run]
+    values = [record.value async for run in read_topic(service, topic) for record in run]
+    return [msgspec.msgpack.decode(value, type=Timings) for value in values if value]
 
 
 def _op_table(timings: Sequence[Timings]) -> Table:

@@ -1,12 +1,11 @@
 """`headrace run`"""
 
 import asyncio
-import logging
 import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,18 +13,18 @@ from pathlib import Path
 
 import structlog
 import uvloop
-from aiokafka.errors import KafkaError
 
 from headrace.pipeline.engines.backends import BackendChoice
 from headrace.pipeline.executor import Executor
-from headrace.producers.kafka.connections import is_not_stray
+from headrace.producers.kafka.errors import KafkaError, hide_stray_errors
 from headrace.schemas.errors import HeadraceError, ServiceError, first_of
 from headrace.schemas.service import Service
 from headrace.worker.monitoring.health import Health
 from headrace.worker.monitoring.http import listen, serve_http
 from headrace.worker.monitoring.logs import configure_logs
-from headrace.worker.monitoring.spans import span_rate
-from headrace.worker.monitoring.watchdog import watch_for_hangs
+from headrace.worker.monitoring.monitor import Monitor
+from headrace.worker.monitoring.otlp_settings import span_rate
+from headrace.worker.monitoring.watchdog import Watchdog
 from headrace.worker.process.processes import Place, supervise
 from headrace.worker.process.progress import Progress
 from headrace.worker.process.reloads import keep_reloading
@@ -45,7 +44,7 @@ def run(
 ) -> None:
     place = Place.of_this_process()
     configure_logs(labels={"process": place.number} if place else None)
-    logging.getLogger("asyncio").addFilter(is_not_stray)
+    hide_stray_errors()
     # Until it serves there is nothing to drain, and as a container's first process it would ignore SIGTERM.
     for number in _SIGNALS:
         signal.signal(number, lambda *_: os._exit(scope.until_end))
@@ -53,7 +52,7 @@ def run(
     if place and scope.max_rate:
         scope = replace(scope, max_rate=scope.max_rate / place.of)
     service, duties = scope.select(Service.from_file(file))
-    service, health = service.with_worker(gpu=gpu, processes=processes), Health()
+    service, monitor = service.with_worker(gpu=gpu, processes=processes), Monitor()
     # A mistake in the spans' settings should not wait for an engine's build to show.
     span_rate()
     if not place and (count := service.file.worker.processes) > 1:
@@ -61,16 +60,16 @@ def run(
     with ExitStack() as stack:
         try:
             if place:
-                stack.enter_context(serve_http(socket.socket(fileno=place.descriptor), health.answer))
+                stack.enter_context(serve_http(socket.socket(fileno=place.descriptor), monitor.page))
             elif http:
-                log.info("serving health", port=stack.enter_context(serve_http(listen(http), health.answer)))
+                log.info("serving health", port=stack.enter_context(serve_http(listen(http), monitor.page)))
             executor = stack.enter_context(Executor(service, pools_of(duties), backend, witnesses=True))
-            timeouts = {duty.pool(variant): variant.op_timeout_ms for duty in duties for variant in duty.running}
-            stack.enter_context(watch_for_hangs(executor, timeouts))
+            watchdog = stack.enter_context(Watchdog(executor, duties, monitor.health))
             reload = stack.enter_context(keep_reloading(executor, service.file.reload_interval_s))
             tune_for_serving()
-            work = partial(_serve, scope, service, duties, executor, health)
-            if not uvloop.run(_until_signalled(work, health, reload)) and scope.until_end:
+            serving = partial(serve, service, duties, executor, monitor, watchdog)
+            work = partial(_serve, scope, service, duties, serving, monitor.health)
+            if not uvloop.run(_until_signalled(work, monitor.health, reload)) and scope.until_end:
                 raise HeadraceError("stopped before the end of the topic; the same command goes on from here")
         except ServiceError:
             raise
@@ -89,11 +88,16 @@ def run(
 
 
 async def _serve(
-    scope: Scope, service: Service, duties: list[Duty], executor: Executor, health: Health, stop: asyncio.Event
+    scope: Scope,
+    service: Service,
+    duties: list[Duty],
+    serving: Callable[[asyncio.Event], Awaitable[None]],
+    health: Health,
+    stop: asyncio.Event,
 ) -> bool:
     """Returns whether it came to where the topics ended at the start."""
     if not (scope.backfill or scope.until_end):
-        await serve(service, duties, executor, health, stop)
+        await serving(stop)
         return False
     if scope.backfill:
         await create_own_topics(service, duties)
@@ -107,7 +111,7 @@ async def _serve(
     try:
         async with asyncio.TaskGroup() as tasks:
             following = tasks.create_task(follow(await Progress.begin(service, duties)))
-            await serve(service, duties, executor, health, stop)
+            await serving(stop)
             following.cancel()
     except ExceptionGroup as errors:
         raise (error := first_of(errors)) from error.__cause__

@@ -2,15 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
 
 import msgspec
-from aiokafka.coordinator.assignors.abstract import AbstractPartitionAssignor
-from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, ConsumerProtocolMemberMetadata
 
+from headrace.producers.kafka.types import Partition
 from headrace.worker.process.workloads import Duty
-
-Partition: TypeAlias = tuple[str, int]
 
 
 class Offer(msgspec.Struct):
@@ -31,12 +27,14 @@ class Offer(msgspec.Struct):
         return partition[0] == self.topic and (partition[1] in self.partitions) != self.others
 
 
-class Member(msgspec.Struct):
+class Candidate(msgspec.Struct):
+    """What a member says as it joins."""
+
     offers: list[Offer]
     owned: frozenset[Partition]
 
 
-def deal(partitions: Iterable[Partition], members: Mapping[str, Member]) -> dict[Partition, str]:
+def deal(partitions: Iterable[Partition], members: Mapping[str, Candidate]) -> dict[Partition, str]:
     """Each tag's partitions go round its members in turn, so neighbours land on different workers.
 
     Where members offer a partition under different tags, as in a rolling restart, its owner keeps it.
@@ -57,28 +55,20 @@ def deal(partitions: Iterable[Partition], members: Mapping[str, Member]) -> dict
     return owners
 
 
-class Assignor(AbstractPartitionAssignor):  # type: ignore[misc]
+class TagAssignor:
     name = "headrace-tags"
 
     def __init__(self, offers: Sequence[Offer], report_unserved: Callable[[list[Partition]], None]) -> None:
-        self._member = Member(list(offers), frozenset())
+        self._own = Candidate(list(offers), frozenset())
         self._report_unserved = report_unserved
 
-    def metadata(self, topics: Iterable[str]) -> Any:
-        return ConsumerProtocolMemberMetadata(0, list(topics), msgspec.msgpack.encode(self._member))
+    def offer(self) -> bytes:
+        return msgspec.msgpack.encode(self._own)
 
-    def assign(self, cluster: Any, members: Mapping[str, Any]) -> dict[str, Any]:
-        topics = {topic for member in members.values() for topic in member.subscription}
-        partitions = {(topic, number) for topic in topics for number in cluster.partitions_for_topic(topic) or ()}
-        owners = deal(
-            partitions, {name: msgspec.msgpack.decode(one.user_data, type=Member) for name, one in members.items()}
-        )
-        unserved = msgspec.msgpack.encode(sorted(partitions - owners.keys()))
-        shares: dict[str, defaultdict[str, list[int]]] = {name: defaultdict(list) for name in members}
-        for (topic, number), owner in owners.items():
-            shares[owner][topic].append(number)
-        return {name: ConsumerProtocolMemberAssignment(0, list(own.items()), unserved) for name, own in shares.items()}
+    def assign(self, partitions: set[Partition], offers: Mapping[str, bytes]) -> tuple[dict[Partition, str], bytes]:
+        owners = deal(partitions, {name: msgspec.msgpack.decode(one, type=Candidate) for name, one in offers.items()})
+        return owners, msgspec.msgpack.encode(sorted(partitions - owners.keys()))
 
-    def on_assignment(self, assignment: Any) -> None:
-        self._member.owned = frozenset((one.topic, one.partition) for one in assignment.partitions())
-        self._report_unserved(msgspec.msgpack.decode(assignment.user_data, type=list[Partition]))
+    def on_assignment(self, partitions: set[Partition], note: bytes) -> None:
+        self._own.owned = frozenset(partitions)
+        self._report_unserved(msgspec.msgpack.decode(note, type=list[Partition]))

@@ -1,220 +1,291 @@
-"""The worker's place in its consumer group: which partitions it holds, and what it fetches from them."""
+"""Fetch: which partitions the worker holds, where it begins on each, and what it reads from them."""
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import structlog
-from aiokafka import ConsumerRebalanceListener
-from aiokafka.errors import OffsetOutOfRangeError
 
-from headrace.producers.kafka.connections import open_consumer
-from headrace.producers.kafka.coordinator import Coordinator
-from headrace.producers.kafka.record_batches import unpack_in_bulk
+from headrace.producers.kafka.coordinator import Committed, Coordinator
+from headrace.producers.kafka.errors import Interrupted, KafkaError
+from headrace.producers.kafka.member import Member, OffLog, join_group
+from headrace.producers.kafka.types import Partition
 from headrace.schemas.service import Service
 from headrace.schemas.service_file import Start
+from headrace.worker.admission import Admission
 from headrace.worker.answering.route import Route
 from headrace.worker.batching import Run
-from headrace.worker.group.assignor import Assignor, Offer, Partition
+from headrace.worker.group.assignor import Offer, TagAssignor
 from headrace.worker.group.commits import Commits
-from headrace.worker.group.eviction import worker_name
-from headrace.worker.monitoring.health import Health
+from headrace.worker.monitoring.monitor import Monitor
+from headrace.worker.monitoring.stalls import LATE_S, Stalls
 from headrace.worker.poison.deaths import Deaths, deaths_in
-from headrace.worker.starts import find_starts
 
 log = structlog.get_logger(__name__)
 
-# Above the longest drain. aiokafka's default is the session timeout.
-_REBALANCE_TIMEOUT_MS = 300_000
+_CHECK_S = 0.5
+_LAG_INTERVAL_S = 2
+_UNSETTLED_RETRY_S, _UNSETTLED_QUIET_S = 0.05, 2
+_UNSETTLED = (
+    "an open transaction holds the offsets of {}. Kafka aborts a dead worker's within seconds. If this lasts, the "
+    "transaction hangs: find it with kafka-transactions.sh find-hanging, and abort it"
+)
 
 
-class Group(ConsumerRebalanceListener):  # type: ignore[misc]
+class GroupConsumer:
     def __init__(
         self,
         service: Service,
         routes: Sequence[Route],
+        admission: Admission,
         commits: Commits,
-        drain: Callable[[], Awaitable[None]],
-        joined: Callable[[], None],
-        health: Health,
+        monitor: Monitor,
+        stalls: Stalls,
     ) -> None:
         self.name = routes[0].duty.group(service)
-        #: A shadow that nobody was running starts from the present.
-        self.skips_backlog = False
-        self._service = service
-        self._routes = routes
-        self._commits = commits
-        self._drain = drain
-        self._joined = joined
-        self._health = health
+        self._service, self._admission, self._commits = service, admission, commits
+        self._monitor, self._stalls = monitor, stalls
         self._offers = {route: Offer.of(route.duty) for route in routes}
-        self._served: dict[Any, Route] = {}
+        #: Each assignment has a new one, which grows as its partitions are claimed.
+        self._served: dict[Partition, Route] = {}
+        self._deaths: dict[Partition, Deaths] = {}
+        #: Where a partition's log was cut, which no commit may pass.
+        self._cuts: dict[Partition, int] = {}
         self._claiming: asyncio.Task[None] | None = None
-        self._room = asyncio.Event()
-        self._leaving = asyncio.Lock()
-        # aiokafka only logs what its callbacks raise.
+        self._passes_at = 0.0
+        self._has_member, self._room, self._leaving = asyncio.Event(), asyncio.Event(), asyncio.Lock()
+        # The client only logs what its callbacks raise.
         self._failure: BaseException | None = None
 
-    def join(self) -> AbstractAsyncContextManager[Any]:
-        def subscribe(consumer: Any) -> None:
-            self._consumer = consumer
-            consumer.subscribe(list({offer.topic for offer in self._offers.values()}), listener=self)
-
-        session_ms = self._service.file.kafka.session_timeout_ms
-        return open_consumer(
-            self._service,
-            subscribe,
-            group_id=self.name,
-            client_id=worker_name(),
-            auto_offset_reset="none",
-            partition_assignment_strategy=[Assignor(list(self._offers.values()), self._report_unserved)],
-            session_timeout_ms=session_ms,
-            # A member learns of a rebalance from its next heartbeat, and until then the others wait.
-            heartbeat_interval_ms=min(500, session_ms // 3),
-            rebalance_timeout_ms=_REBALANCE_TIMEOUT_MS,
-            # A worker that waits out an outage is not stuck, and the watchdog ends one that is.
-            max_poll_interval_ms=(1 << 31) - 1,
-        )
+    @asynccontextmanager
+    async def join(self, client_id: str, skips_backlog: bool, joined: Callable[[], None]) -> AsyncIterator[None]:
+        """With `skips_backlog`, its first partitions begin at their start, whatever is committed."""
+        self._skips_backlog, self._joined = skips_backlog, joined
+        offers = list(self._offers.values())
+        topics, assignor = {offer.topic for offer in offers}, TagAssignor(offers, self._report_unserved)
+        async with join_group(self._service, self.name, client_id, topics, assignor, self) as member:
+            self._member: Member = member
+            self._has_member.set()
+            yield
 
     async def keep_fetching(self, fetched: Callable[[], None]) -> None:
-        unpack_in_bulk(self._consumer, self._service.file.limits.max_request_bytes)
         while True:
             if self._failure:
                 raise self._failure
+            served = self._served
             try:
-                if await self._fetch():
+                if await self._fetch(served):
                     fetched()
-                    # aiokafka returns what it holds without yielding.
+                    # The client returns what it holds without yielding.
                     await asyncio.sleep(0)
-            except OffsetOutOfRangeError as error:
-                await self._report_loss(*next(iter(error.args[0].items())))
+            except OffLog as lost:
+                await self._find_place(lost, served)
+            if self._served and self._coordinator.remade:
+                await self._start_again()
 
-    async def _fetch(self) -> bool:
+    async def _fetch(self, served: dict[Partition, Route]) -> bool:
         """Add to the backlogs of the partitions that have room. Returns whether anything came.
 
-        The others are left unread: aiokafka holds one fetch for each, still packed, and asks for no more.
+        The others are left unread: the client holds one fetch for each, still packed, and asks for no more.
         """
-        share = self._service.file.worker.max_waiting_bytes // max(len(self._served), 1)
-        wanted = [one for one, route in self._served.items() if route.backlog.memory_of(one) < share]
+        share = self._service.file.worker.max_waiting_bytes // max(len(served), 1)
+        wanted = [one for one, route in served.items() if route.backlog.memory_of(one) < share]
         if not wanted:
-            self._consumer._coordinator.check_errors()
+            self._member.raise_any_error()
             self._room.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.2):
                     await self._room.wait()
             return False
         # A partition that gains room is not noticed until the wait ends.
-        wait_ms = 200 if len(wanted) == len(self._served) else 10
-        fetched = await self._consumer.getmany(*wanted, timeout_ms=wait_ms)
-        for partition, records in fetched.items():
-            if route := self._served.get(partition):
-                route.backlog.add(Run.of(partition, records, time.time_ns()))
+        fetched = await self._member.fetch(200 if len(wanted) == len(served) else 10, wanted)
+        if fetched:
+            await self._coordinator.check_topics()
+        for partition, records in fetched.items() if served is self._served else ():
+            if partition.topic not in self._coordinator.remade:
+                served[partition].backlog.add(Run.of(partition, records, time.time_ns()))
+        if served is self._served:
+            self._pass_empty_offsets()
         return bool(fetched)
 
     def made_room(self) -> None:
         self._room.set()
 
-    def pass_empty_offsets(self) -> None:
-        """Transactions' markers and aborted records get no answer, and would show as lag for ever."""
-        assignment = self._consumer._subscription.subscription.assignment
-        for partition, route in self._served.items():
-            if not route.backlog.memory_of(partition):
-                self._commits.offsets.skip_to(partition, assignment.state_value(partition).position)
+    def suspects(self, runs: Sequence[Run]) -> list[Deaths]:
+        return [self._deaths[run.partition] for run in runs if self._deaths[run.partition].suspects(run.start_offset)]
 
-    async def lags(self) -> dict[Any, int]:
-        """For each partition that it serves, the offsets past the committed one. It asks the brokers."""
-        ends = await self._consumer.end_offsets(list(self._served)) if self._served else {}
-        committed = self._commits.offsets.committed
-        return {one: max(end - committed[one], 0) for one, end in ends.items() if one in committed}
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        watching = self._stalls.keep_watch(), self._stalls.keep_probing(self._member.reaches_kafka)
+        return [*watching, self._keep_checking_topics(), self._keep_measuring_lag()]
 
-    async def reaches_kafka(self) -> bool:
-        return bool(await self._consumer._client.force_metadata_update())
-
-    async def leave_partitions(self) -> None:
-        """What is in no batch yet is uncommitted, and goes to the partition's next owner."""
-        async with self._leaving:
-            self._served = {}
-            for route in self._routes:
-                route.backlog.clear()
-            if self._claiming:
-                self._claiming.cancel()
-                await asyncio.wait([self._claiming])
-            if self._failure:
-                raise self._failure
-            await self._drain()
-            await self._commits.release()
+    async def leave(self) -> None:
+        log.info("draining", batches=len(self._admission.in_flight))
+        try:
+            async with asyncio.timeout(self._service.file.worker.drain_timeout_s):
+                await self._leave_partitions()
+        except TimeoutError:
+            raise self._too_slow() from None
+        self.close()
 
     def close(self) -> None:
         """From here on it claims and commits nothing."""
         self._failure = self._failure or asyncio.CancelledError()
         if self._claiming:
             self._claiming.cancel()
+        self._monitor.metrics.set_lags(self.name, {})
 
-    async def on_partitions_revoked(self, revoked: Iterable[Any]) -> None:
+    async def on_revoked(self) -> None:
         try:
             if not self._failure:
-                await self.leave_partitions()
+                await self._leave_partitions()
         except Exception as error:
             self._failure = error
 
-    async def on_partitions_assigned(self, assigned: Collection[Any]) -> None:
-        self._consumer.pause(*assigned)
-        for partition in assigned:
-            # With any position at all, aiokafka does not look one up.
-            self._consumer.seek(partition, 0)
+    def on_assigned(self, partitions: list[Partition], coordinator: Coordinator) -> None:
         if not self._failure:
-            # No heartbeats are sent until this callback returns.
-            self._claiming = asyncio.create_task(self._claim(Coordinator(self._consumer), sorted(assigned)))
+            self._claiming = asyncio.create_task(self._claim_all(partitions, coordinator))
 
-    async def _claim(self, coordinator: Coordinator, assigned: list[Any]) -> None:
-        served = {one: route for one in assigned for route, offer in self._offers.items() if offer.covers(one)}
+    async def _leave_partitions(self) -> None:
+        """What is in no batch yet is uncommitted, and goes to the partition's next owner."""
+        async with self._leaving:
+            self._served = {}
+            for route in self._offers:
+                route.backlog.clear()
+            if self._claiming:
+                self._claiming.cancel()
+                await asyncio.wait([self._claiming])
+            if self._failure:
+                raise self._failure
+            if not await self._admission.drain(self._service.file.worker.drain_timeout_s):
+                raise self._too_slow()
+            await self._commits.release()
+            self._cuts.clear()
+
+    def _too_slow(self) -> Interrupted:
+        timeout_s = self._service.file.worker.drain_timeout_s
+        return Interrupted(f"could not drain within {timeout_s:g} s; the rest is left uncommitted")
+
+    async def _claim_all(self, assigned: list[Partition], coordinator: Coordinator) -> None:
+        """A partition whose offset is part of an open transaction waits for it, and the others don't."""
+        waiting = {one: route for one in assigned for route, offer in self._offers.items() if offer.covers(one)}
+        began = time.monotonic()
         try:
-            committed = {} if self.skips_backlog or not assigned else await coordinator.committed(assigned)
-            starts = {one: found.offset for one, found in committed.items()}
-            new: defaultdict[Start, list[Any]] = defaultdict(list)
-            for one, route in served.items():
-                if one not in starts:
-                    new[route.start_of(one.partition)].append(one)
-            for start, partitions in new.items():
-                starts |= await find_starts(self._consumer, partitions, start)
-            deaths = {one: Deaths() for one in assigned}
-            if died := {one: count for one, found in committed.items() if (count := deaths_in(found.metadata))}:
-                ends = await self._consumer.end_offsets(list(died))
-                deaths |= {one: Deaths(count, ends[one]) for one, count in died.items()}
-            await self._commits.claim(coordinator, starts, deaths)
+            await self._has_member.wait()
+            await coordinator.check_topics()
+            self._coordinator, self._served, self._deaths = coordinator, {}, {}
+            for route in self._offers:
+                route.note_topic(coordinator.topic_ids.get(route.endpoint.topics.requests))
+            await self._claim(waiting)
+            log.info("assigned", group=self.name, partitions=list(map(str, sorted([*self._served, *waiting]))))
+            self._skips_backlog = False
+            self._joined()
+            while waiting:
+                if time.monotonic() - began > _UNSETTLED_QUIET_S:
+                    self._monitor.health.pause(self, _UNSETTLED.format(", ".join(map(str, waiting))))
+                await asyncio.sleep(max(_UNSETTLED_RETRY_S, min(1, (time.monotonic() - began) / 10)))
+                await self._claim(waiting)
         except Exception as error:
             self._failure = error
-            return
-        for partition in assigned:
-            self._consumer.seek(partition, starts[partition])
-        self._consumer.resume(*assigned)
-        self._served = served
-        self.skips_backlog = False
-        self._room.set()
-        log.info("assigned", group=self.name, partitions=[f"{one.topic}:{one.partition}" for one in self._served])
-        self._joined()
+        finally:
+            self._monitor.health.resume(self)
 
-    async def _report_loss(self, partition: Any, offset: int) -> None:
-        served = self._served
-        start = (await self._consumer.beginning_offsets([partition]))[partition]
-        if served is not self._served or partition not in served:
+    async def _claim(self, waiting: dict[Partition, Route]) -> None:
+        """Those that it can, which it takes out of `waiting`."""
+        found = (
+            dict.fromkeys(waiting) if self._skips_backlog or not waiting else await self._coordinator.committed(waiting)
+        )
+        committed = {one: own for one, own in found.items() if own}
+        new: defaultdict[Start, list[Partition]] = defaultdict(list)
+        for one in found.keys() - committed.keys():
+            new[waiting[one].start_of(one.partition)].append(one)
+        for start, partitions in new.items():
+            committed |= {one: Committed(at) for one, at in (await self._member.starts(partitions, start)).items()}
+        died = {one: count for one, own in committed.items() if (count := deaths_in(own.metadata))}
+        ends = await self._member.ends(died) if died else {}
+        for one, (offset, epoch, _) in committed.items():
+            self._deaths[one] = Deaths(died.get(one, 0), ends.get(one, 0))
+            self._member.go_on_from(one, offset, epoch)
+        await self._commits.claim(
+            self._coordinator, self._describe, {one: own.offset for one, own in committed.items()}
+        )
+        self._member.resume(committed)
+        self._served.update({one: waiting.pop(one) for one in committed})
+        self._room.set()
+
+    def _describe(self, partition: Partition, offset: int, leaving: bool) -> Committed:
+        note = self._deaths[partition].note(offset, leaving)
+        if partition in self._cuts:
+            return Committed(min(offset, self._cuts[partition]), -1, note)
+        return Committed(offset, self._member.epoch_before(partition, offset), note)
+
+    async def _find_place(self, lost: OffLog, served: Mapping[Partition, Route]) -> None:
+        partition, offset, member = lost.partition, lost.position, self._member
+        await self._coordinator.check_topics(0)
+        start, end = (await member.beginnings([partition]))[partition], (await member.ends([partition]))[partition]
+        if served is not self._served or partition.topic in self._coordinator.remade:
             return
-        place = {"topic": partition.topic, "partition": partition.partition, "offset": offset, "resuming_at": start}
-        if offset < start:
-            self._health.lost_requests.labels(partition.topic).inc(start - offset)
-            log.error("requests are lost: Kafka deleted them before they were answered", **place, lost=start - offset)
+        route, place = served[partition], {"topic": partition.topic, "partition": partition.partition, "offset": offset}
+        if lost.cut_at is None and offset < start:
+            self._monitor.metrics.lost_requests.labels(partition.topic).inc(start - offset)
+            message = "requests are lost: Kafka deleted them before they were answered"
+            log.error(message, **place, resuming_at=start, lost=start - offset)
+            member.seek(partition, start)
+        elif lost.cut_at is None and offset == self._commits.offsets.claimed[partition]:
+            # One past the end is a tool's slip. Further than that, the offset says nothing about this log.
+            if offset != end + 1:
+                end = (await member.starts([partition], route.start_of(partition.partition)))[partition]
+            log.error("the committed offset is past the partition's end", **place, resuming_at=end)
+            if served is self._served:
+                member.seek(partition, end)
         else:
-            log.error("the committed offset is past the end: the topic was cut or made anew", **place)
-        self._consumer.seek(partition, start)
+            self._cuts[partition] = cut_at = max(start, lost.cut_at or 0)
+            log.error("the partition's log was cut, and what lay past the cut is gone", **place, resuming_at=cut_at)
+            await self._start_again()
+
+    async def _start_again(self) -> None:
+        """Leaving commits where each partition is to go on, and the next membership begins there."""
+        remade = sorted(self._coordinator.remade)
+        await self._leave_partitions()
+        raise Interrupted(f"{', '.join(remade)} was deleted and made anew" if remade else "a partition's log was cut")
+
+    def _pass_empty_offsets(self) -> None:
+        """Transactions' markers and aborted records get no answer, and would show as lag for ever."""
+        if (now := time.monotonic()) >= self._passes_at:
+            self._passes_at = now + 1
+            for partition, route in self._served.items():
+                if not route.backlog.memory_of(partition):
+                    self._commits.offsets.skip_to(partition, self._member.fetched_up_to(partition))
+
+    async def _keep_checking_topics(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_S)
+            if self._served:
+                await self._coordinator.check_topics(0)
+
+    async def _keep_measuring_lag(self) -> None:
+        """While the brokers don't answer there is no figure, rather than an old one."""
+        while True:
+            await asyncio.sleep(_LAG_INTERVAL_S)
+            ends: dict[Partition, int] = {}
+            with suppress(KafkaError, TimeoutError):
+                async with asyncio.timeout(LATE_S):
+                    ends = await self._member.ends(list(self._served)) if self._served else {}
+            committed, lags = self._commits.offsets.committed, dict[tuple[str, ...], int]()
+            for one, duty in ((one, route.duty) for one, route in self._served.items() if one in ends):
+                variant = duty.shadow.name if duty.shadow else duty.tag
+                lags[duty.endpoint.name, variant, one.topic, str(one.partition)] = max(ends[one] - committed[one], 0)
+            self._monitor.metrics.set_lags(self.name, lags)
+            for route in self._offers:
+                route.doubt_filter()
 
     def _report_unserved(self, partitions: list[Partition]) -> None:
         if self.name == self._service.name:
             topics = {offer.topic for offer in self._offers.values()} | {topic for topic, _ in partitions}
             for topic in topics:
                 numbers = [number for name, number in partitions if name == topic]
-                self._health.unserved_partitions.labels(topic).set(len(numbers))
+                self._monitor.metrics.unserved_partitions.labels(topic).set(len(numbers))
                 if numbers:
                     log.warning("no worker serves these partitions, so they wait", topic=topic, partitions=numbers)

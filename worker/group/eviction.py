@@ -2,48 +2,69 @@
 
 A join pauses every member until all have rejoined, and a dead one is waited for until its session times out.
 So a canary that crashes and restarts would stall the stable variant for that long each time.
+
+Host names and process ids prove nothing, as containers may share both. Instead each worker holds a lock on a temporary
+file that its client id names. The system frees that lock only when the process ends.
 """
 
+import fcntl
 import os
 import re
 import socket
-from contextlib import suppress
-from typing import Any
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import structlog
-from aiokafka.errors import KafkaError
-from aiokafka.protocol.group import LeaveGroupRequest
+
+from headrace.producers.kafka.cluster import Cluster
+from headrace.producers.kafka.errors import KafkaError
 
 log = structlog.get_logger(__name__)
 
 
 def worker_name() -> str:
-    """In timings, and as the worker's Kafka client id."""
+    """In timings and spans."""
     return f"{socket.gethostname()}-{os.getpid()}"
 
 
-async def evict_dead_members(admin: Any, group: str) -> int:
-    """Those that ran on this host as a process that is gone. Call it before joining. Returns how many are left."""
+@contextmanager
+def proof_of_life() -> Iterator[str]:
+    """Yields the client id. With no temporary folder to write to, a crashed worker is simply waited for."""
+    token = uuid.uuid4().hex
+    with ExitStack() as stack:
+        with suppress(OSError):
+            file = stack.enter_context(_lock_file(token).open("x"))
+            stack.callback(_lock_file(token).unlink, missing_ok=True)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield f"{worker_name()}-{token}"
+
+
+async def evict_dead_members(cluster: Cluster, group: str, own_id: str) -> int:
+    """And what is left of this worker's own last membership. Call it before joining. Returns how many are left."""
     left = 0
     with suppress(KafkaError):
-        coordinator = await admin.find_coordinator(group)
-        (response,) = await admin.describe_consumer_groups([group], coordinator)
-        for member, client, *_ in response.groups[0][5]:
-            if (found := re.fullmatch(rf"{re.escape(socket.gethostname())}-(\d+)", client)) and _is_gone(int(found[1])):
+        for member, client in (await cluster.members(group)).items():
+            if client == own_id or _has_died(client):
                 log.info("removing a dead worker from the group", worker=client)
-                # The admin client has no public call for this.
-                await admin._send_request(LeaveGroupRequest(group, member), coordinator)
+                await cluster.evict(group, member)
             else:
                 left += 1
     return left
 
 
-def _is_gone(process: int) -> bool:
-    """A restarted container gets the same process id again."""
-    try:
-        os.kill(process, 0)
-    except PermissionError:
+def _has_died(client: str) -> bool:
+    if not (found := re.fullmatch(r".*-([0-9a-f]{32})", client)):
         return False
-    except ProcessLookupError:
-        return True
-    return process == os.getpid()
+    with suppress(OSError), (path := _lock_file(found[1])).open() as file:
+        if os.fstat(file.fileno()).st_uid == os.geteuid():
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
+            return True
+    return False
+
+
+def _lock_file(token: str) -> Path:
+    return Path(tempfile.gettempdir(), f"headrace-{token}.lock")

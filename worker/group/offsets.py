@@ -15,8 +15,17 @@ class Offsets(Generic[Partition]):
         self._open: defaultdict[Partition, deque[int]] = defaultdict(deque)
         self._acknowledged: set[tuple[Partition, int]] = set()
         self.committed = dict(starts or {})
+        #: What was committed when each partition was taken on.
+        self.claimed = dict(self.committed)
         #: What has become safe to commit since it was last committed.
         self.due: dict[Partition, int] = {}
+
+    def claim(self, starts: Mapping[Partition, int]) -> None:
+        self.committed.update(starts)
+        self.claimed.update(starts)
+
+    def has_open(self, partition: Partition) -> bool:
+        return bool(self._open[partition])
 
     def open(self, partition: Partition, end: int) -> None:
         """Call before any later run of the partition is acknowledged."""

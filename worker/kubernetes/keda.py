@@ -15,6 +15,7 @@ _MECHANISMS = {
     "SCRAM-SHA-256": "scram_sha256",
     "SCRAM-SHA-512": "scram_sha512",
     "OAUTHBEARER": "oauthbearer",
+    "AWS_MSK_IAM": "oauthbearer",
 }
 # KEDA's default is 1.0.0, and Kafka 4 keeps the protocol only from this one on.
 _PROTOCOL = "2.1.0"
@@ -49,13 +50,17 @@ class Keda:
             self._take("username", (*_SASL, "username"))
             self._take("password", (*_SASL, "password_file" if sasl.password_file else "password"))
             self._take("oauthTokenEndpointUri", (*_SASL, "token_url"))
+            if sasl.region:
+                self._connection |= {"saslTokenProvider": "aws_msk_iam", "awsRegion": self._open((*_SASL, "region"))}
             if sasl.scope:
                 self._plain["scopes"] = ",".join(sasl.scope.split())
             if pairs := [f"{name}={self._open((*_SASL, 'extensions', name))}" for name in sasl.extensions]:
                 self._plain["oauthExtensions"] = ",".join(pairs)
 
     def authentication(self) -> list[Object]:
-        objects, labels, spec = [], self._owner.labels(), {}
+        objects, labels, spec = [], self._owner.labels(), dict[str, object]()
+        if "awsRegion" in self._connection:
+            spec["podIdentity"] = {"provider": "aws"}
         if self._keys:
             spec["secretTargetRef"] = [_reference(name, self._secret, key) for name, key in self._keys.items()]
         if self._plain:
@@ -85,7 +90,7 @@ class Keda:
         }
         if duty.endpoint.tagged_partitions:
             metadata["partitionLimitation"] = spell_partitions(partitions).replace(" ", "")
-        login = {"authenticationRef": {"name": self._name}} if self._plain or self._keys else {}
+        login = {"authenticationRef": {"name": self._name}} if self.authentication() else {}
         return {"type": "kafka", "metadata": metadata, **login}
 
     def _take(self, parameter: str, where: Where) -> None:

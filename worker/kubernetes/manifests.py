@@ -132,6 +132,8 @@ class Manifests:
                 yield f"kafka.brokers is {broker}, which in a pod is that pod"
             elif self._keda and not set(broker) & set(".["):
                 yield f"KEDA looks up {broker} from its own namespace; write SERVICE.NAMESPACE.svc:PORT"
+        if (sasl := service.file.kafka.sasl) and sasl.region and not self._settings.service_account:
+            yield "the pods need an IAM role for MSK; name a ServiceAccount that has one with --service-account"
         if self._why_no_keda:
             yield f"KEDA is left out, because {self._why_no_keda}"
         if self._keda and not self._settings.partitions:

@@ -83,7 +83,8 @@ class Pods:
                 for path in volumes
             ],
         }
-        return {
+        account = self._settings.service_account
+        return ({"serviceAccountName": account} if account else {}) | {
             "automountServiceAccountToken": False,
             # A Service named kafka would otherwise set KAFKA_PORT and more, which a service file may use.
             "enableServiceLinks": False,

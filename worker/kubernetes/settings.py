@@ -17,6 +17,7 @@ class Settings:
     env: Mapping[str, str]
     secret_env: Sequence[str]
     secret: str | None
+    service_account: str | None
     include: Sequence[Path]
     data_claim: str | None
     cache_claim: str | None

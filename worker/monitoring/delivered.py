@@ -4,26 +4,26 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from headrace.worker.answering.route import Answered
-from headrace.worker.answering.variant import Part
+from headrace.worker.answering.batch import AnsweredBatch, Part
 from headrace.worker.batching import Run
 
 
 @dataclass
 class Passage:
-    endpoint: str
-    batch: Answered
+    batch: AnsweredBatch
     run: Run
     #: The run's places in the batch.
     indices: range
-    #: When the batch's oldest request was fetched.
-    oldest_ns: int
     answered_ns: int
     stored_ns: int
 
+    @property
+    def endpoint(self) -> str:
+        return self.batch.duty.endpoint.name
+
     def admitted_ns(self, part: Part) -> int:
         """A part that was refused during a pause has no timings, and waited until its answer."""
-        return self.oldest_ns + part.timings[0].queue_ns if part.timings else self.answered_ns
+        return self.batch.fetched_ns + part.timings[0].queue_ns if part.timings else self.answered_ns
 
     @cached_property
     def errors(self) -> Counter[tuple[str, str]]:

@@ -1,13 +1,8 @@
-"""What a worker says on `/healthz`, `/readyz` and `/metrics`."""
+"""Whether a worker is alive and ready, and if not, why."""
 
 import time
-from http import HTTPStatus
 
 import structlog
-from prometheus_client import generate_latest
-
-from headrace.worker.monitoring.metrics import Metrics
-from headrace.worker.monitoring.spans import Spans
 
 log = structlog.get_logger(__name__)
 
@@ -15,8 +10,6 @@ _REPEAT_S = 30
 
 
 class Health:
-    """All that a worker shows of itself, besides its log."""
-
     def __init__(self) -> None:
         #: "starting", "serving" or "draining".
         self.state = "starting"
@@ -24,10 +17,6 @@ class Health:
         self.fault: str | None = None
         #: What has stopped moving, for as long as it has.
         self.stuck: str | None = None
-        self.metrics = Metrics(lambda: self.status)
-        self.unserved_partitions = self.metrics.unserved_partitions
-        self.lost_requests = self.metrics.lost_requests
-        self.spans: Spans | None = None
         self._pauses: dict[object, str] = {}
         self._logged: tuple[str, float] | None = None
 
@@ -53,9 +42,3 @@ class Health:
     def status(self) -> str:
         reasons = "; ".join(dict.fromkeys(self._pauses.copy().values()))
         return self.trouble or (f"paused: {reasons}" if reasons and self.state != "draining" else self.state)
-
-    def answer(self, path: str) -> tuple[HTTPStatus, bytes]:
-        if path == "/metrics":
-            return HTTPStatus.OK, generate_latest(self.metrics.registry)
-        passes = not self.trouble if path == "/healthz" else self.status == "serving"
-        return HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE, f"{self.status}\n".encode()

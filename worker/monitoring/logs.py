@@ -7,25 +7,11 @@ from collections.abc import Mapping
 
 import structlog
 
-_REPEAT_S = 10
-
-
-class _Unrepeated(logging.Filter):
-    """In an outage aiokafka logs the same few lines many times a second."""
-
-    def __init__(self) -> None:
-        self._last: dict[tuple[str, int], float] = {}
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if not record.name.startswith("aiokafka"):
-            return True
-        if is_new := record.created - self._last.get(place := (record.pathname, record.lineno), 0) > _REPEAT_S:
-            self._last[place] = record.created
-        return is_new
+from headrace.producers.kafka.errors import Unrepeated
 
 
 def configure_logs(level: int = logging.INFO, labels: Mapping[str, object] | None = None) -> None:
-    """The pipeline and aiokafka log through the standard library, so all of it is rendered in one handler."""
+    """The pipeline and the libraries log through the standard library, so all of it is rendered in one handler."""
     processors = structlog.processors
     render: list[structlog.typing.Processor] = [processors.format_exc_info, processors.JSONRenderer()]
     if sys.stderr.isatty():
@@ -42,7 +28,7 @@ def configure_logs(level: int = logging.INFO, labels: Mapping[str, object] | Non
         logger_factory=structlog.stdlib.LoggerFactory(),
     )
     handler = logging.StreamHandler()
-    handler.addFilter(_Unrepeated())
+    handler.addFilter(Unrepeated())
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[*stamp, structlog.stdlib.ExtraAdder()],

@@ -144,8 +144,8 @@ class Metrics:
     def delivered(self, passage: Passage) -> None:
         run, span, stored_ns = passage.run, passage.indices, passage.stored_ns
         for part in passage.batch.parts:
-            variant, own = (passage.endpoint, part.variant), _among(part.indices, span)
-            if skipped := len(_among(part.unanswered, own)):
+            variant, own = (passage.endpoint, part.variant), _among(part.places, span)
+            if skipped := len(_among(part.skipped, own)):
                 self._skipped.labels(*variant).inc(skipped)
             if not (count := len(own) - skipped):
                 continue
@@ -156,7 +156,7 @@ class Metrics:
             ages, step = self._age.labels(*variant), -(-count // _AGES_A_RUN)
             for first in range(0, count, step):
                 like_it = min(step, count - first)
-                index = part.indices[own[(first + like_it // 2) * len(own) // count]]
+                index = part.places[own[(first + like_it // 2) * len(own) // count]]
                 # A record may have no timestamp, which Kafka writes as -1.
                 if (sent_ms := run.records[index - span.start].timestamp) >= 0:
                     ages.add(_seconds(stored_ns - sent_ms * 1_000_000), like_it)

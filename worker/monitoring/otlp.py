@@ -59,7 +59,7 @@ def _emit(tracer: Tracer, passage: Passage, at: int) -> int:
     record = run.records[at]
     headers = {name.lower(): value[:_MAX_HEADER_BYTES].decode("latin-1") for name, value in record.headers if value}
     parent = TraceContextTextMapPropagator().extract(headers)
-    if not (get_current_span(parent).get_span_context().is_valid and batch.results[index] != b""):
+    if not (get_current_span(parent).get_span_context().is_valid and batch.topic_of(index)):
         return 0
     part, place = batch.locate(index)
     attributes: dict[str, Any] = {

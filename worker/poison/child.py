@@ -10,17 +10,17 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import msgspec
 import structlog
 
 from headrace.schemas.choice import Variant
 from headrace.schemas.errors import Failure
-from headrace.schemas.requests import Label
+from headrace.schemas.requests import Label, Messages
 from headrace.schemas.service import Service
 from headrace.schemas.service_file import BackendName
-from headrace.worker.answering.variant import Part, Share
+from headrace.worker.answering.batch import Part
 from headrace.worker.process.workloads import Duty
 
 log = structlog.get_logger(__name__)
@@ -64,15 +64,8 @@ class Brief(msgspec.Struct):
         return cls(data, str(service.source.folder), duty.endpoint.name, variant.name, backend, worker, duty.backfill)
 
 
-class Job(msgspec.Struct):
-    batch: str
-    indices: list[int]
-    values: list[bytes | None]
-    default_ids: list[str]
-    fetched_ns: int
-    refused: dict[int, Failure]
-    is_witness: bool
-    labels: list[Label]
+#: A batch's id, and then the fields of its `Messages`, with every default id spelt out.
+Sent: TypeAlias = tuple[str, list[bytes | None], list[str], float, dict[int, Failure], list[Label], int, list[int]]
 
 
 class Died(NamedTuple):
@@ -113,14 +106,12 @@ class Child:
         self._start_timeout_s = start_timeout_s
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def answer(self, share: Share, batch: str, brief: Brief) -> list[Part] | Died:
+    async def run(self, raw: Messages, batch: str, brief: Brief) -> list[Part] | Died:
         if self._process is None or self._process.poll() is not None or brief is not self._brief:
             await self._start(brief)
-        ids = share.default_ids(range(len(share.values)))
-        rest = (share.fetched_ns, share.refused, share.is_witness, share.labels)
-        job = Job(batch, list(share.indices), share.values, ids, *rest)
-        answer: list[Part] | Died = await self._ask(job, list[Part])
-        return answer
+        ids, rest = raw.default_ids(range(len(raw.values))), (raw.now_ms, raw.refused, raw.labels, raw.fetched_ns)
+        parts: list[Part] | Died = await self._ask((batch, raw.values, ids, *rest, list(raw.places)), list[Part])
+        return parts
 
     def kill(self) -> None:
         if process := self._process:

@@ -17,12 +17,14 @@ import structlog
 
 from headrace.pipeline.executor import Executor
 from headrace.schemas.errors import HeadraceError
+from headrace.schemas.requests import Messages
 from headrace.schemas.service import Service
 from headrace.schemas.source import Source
-from headrace.worker.answering.variant import Server, Share
+from headrace.worker.answering.variant import VariantRunner
+from headrace.worker.monitoring.health import Health
 from headrace.worker.monitoring.logs import configure_logs
-from headrace.worker.monitoring.watchdog import watch_for_hangs
-from headrace.worker.poison.child import Brief, Job, receive, send
+from headrace.worker.monitoring.watchdog import Watchdog
+from headrace.worker.poison.child import Brief, Sent, receive, send
 from headrace.worker.process.orphans import end_with_parent
 from headrace.worker.process.workloads import pools_of, select_duties
 
@@ -43,14 +45,13 @@ async def _serve(channel: socket.socket) -> None:
     )
     pool = duty.pool(variant)
     executor = Executor(service, {pool: pools_of([duty])[pool]}, brief.backend, witnesses=True)
-    server = Server(service, replace(duty, backfill=brief.backfill), variant, executor, brief.worker)
-    with watch_for_hangs(executor, {pool: variant.op_timeout_ms}):
+    runner = VariantRunner(service, replace(duty, backfill=brief.backfill), variant, executor, brief.worker)
+    with Watchdog(executor, [duty], Health()):
         await send(writer, None)
         while True:
-            job: Job = await receive(reader, Job)
-            rest = (job.fetched_ns, job.refused, job.is_witness, job.labels)
-            share = Share(job.indices, job.values, partial(_pick, job.default_ids), *rest)
-            await send(writer, await server.answer(share, map(f"{job.batch}.{{}}".format, itertools.count())))
+            batch, values, ids, *rest = await receive(reader, Sent)
+            raw = Messages(values, partial(_pick, ids), *rest)
+            await send(writer, await runner.run(raw, map(f"{batch}.{{}}".format, itertools.count())))
 
 
 def main() -> None:

@@ -4,34 +4,27 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import structlog
-from aiokafka import TopicPartition
-from aiokafka.errors import (
-    GroupCoordinatorNotAvailableError,
-    GroupLoadInProgressError,
-    KafkaError,
-    NotCoordinatorForGroupError,
-)
 
 from headrace.producers.kafka.cluster import Cluster, open_cluster
-from headrace.producers.kafka.connections import Unreachable, open_consumer
+from headrace.producers.kafka.consumer import open_consumer
+from headrace.producers.kafka.errors import KafkaError, Unreachable
+from headrace.producers.kafka.types import Partition
 from headrace.schemas.service import Service
 from headrace.worker.group.assignor import Offer
 from headrace.worker.process.workloads import Duty
-from headrace.worker.starts import find_starts
 
 log = structlog.get_logger(__name__)
 
 _POLL_S = 0.25
 _REPORT_S = 5
-_COORDINATOR_S = 30
 
 
 class _Span(NamedTuple):
     group: str
-    partition: Any
+    partition: Partition
     start: int
     end: int
 
@@ -48,12 +41,11 @@ class Progress:
         spans = []
         async with open_cluster(service) as cluster, open_consumer(service) as consumer:
             topics = await cluster.require(duty.endpoint.topics.requests for duty in duties)
-            every = [TopicPartition(topic.name, at) for topic in topics.values() for at in range(topic.partitions)]
+            every = [one for topic in topics.values() for one in topic.every_partition]
             consumer.assign(every)
-            consumer.pause(*every)
             for duty in duties:
                 if own := list(filter(Offer.of(duty).covers, every)):
-                    starts, ends = await find_starts(consumer, own, duty.start), await consumer.end_offsets(own)
+                    starts, ends = await consumer.starts(own, duty.start), await consumer.ends(own)
                     spans += [_Span(duty.group(service), one, starts[one], ends[one]) for one in own]
             offsets = await _committed(cluster, spans)
         if duties[0].backfill and max(offsets, default=-1) >= 0:
@@ -87,17 +79,5 @@ class Progress:
 async def _committed(cluster: Cluster, spans: Sequence[_Span]) -> list[int]:
     """With -1 where there is none."""
     groups = {span.group: [one.partition for one in spans if one.group == span.group] for span in spans}
-    found = {name: await _offsets_of(cluster, name, own) for name, own in groups.items()}
-    return [one.offset if (one := found[span.group].get(span.partition)) else -1 for span in spans]
-
-
-async def _offsets_of(cluster: Cluster, group: str, partitions: list[Any]) -> Any:
-    """A cluster that has had no group yet first has to make its offsets' topic."""
-    give_up_at = time.monotonic() + _COORDINATOR_S
-    while True:
-        try:
-            return await cluster.admin.list_consumer_group_offsets(group, partitions=partitions)
-        except (GroupCoordinatorNotAvailableError, NotCoordinatorForGroupError, GroupLoadInProgressError):
-            if time.monotonic() > give_up_at:
-                raise
-        await asyncio.sleep(_POLL_S)
+    found = {name: await cluster.committed(name, own) for name, own in groups.items()}
+    return [found[span.group].get(span.partition, -1) for span in spans]

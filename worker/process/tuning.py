@@ -2,8 +2,9 @@
 
 import gc
 
-import aiokafka.conn
 import numpy as np
+
+from headrace.producers.kafka.patches import read_sockets_in_bulk
 
 
 def tune_for_serving() -> None:
@@ -14,5 +15,4 @@ def tune_for_serving() -> None:
     # glibc keeps free memory in step with the largest block freed so far, up to 32 MiB. Without this one, it would
     # hand each batch's buffers back to the kernel, and fault their pages in again for the next.
     np.empty(31 << 20, np.uint8)
-    # Or aiokafka stops and restarts reading its socket for every 128 KiB of a fetch.
-    aiokafka.conn.READER_LIMIT = 1 << 24
+    read_sockets_in_bulk()

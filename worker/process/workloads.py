@@ -41,10 +41,13 @@ class Duty:
         return None if self.shadow or self.backfill else self.endpoint.reply_topics
 
     @property
+    def result_topics(self) -> list[str]:
+        return [self.results_topic, *(self.reply_topics or ())]
+
+    @property
     def written_topics(self) -> list[str]:
         topics = self.endpoint.topics
-        others = (topics.timings, None if self.shadow else topics.dead_letters, *(self.reply_topics or ()))
-        return [self.results_topic, *filter(None, others)]
+        return [*self.result_topics, *filter(None, (topics.timings, None if self.shadow else topics.dead_letters))]
 
     @property
     def tag(self) -> str:

@@ -7,18 +7,15 @@ request without its note nor a note without its request, and a second run that s
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
-from typing import Any
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 import msgspec
-from aiokafka.errors import KafkaError, ProducerFenced
 
 from headrace.producers.kafka.cluster import Cluster
-from headrace.producers.kafka.connections import Topic, open_consumer, open_producer
+from headrace.producers.kafka.consumer import Consumer, open_consumer
 from headrace.producers.kafka.reading import read_record, read_topic
-from headrace.producers.kafka.record_batches import unpack_in_bulk
-from headrace.producers.kafka.writer import Message, Writer, size_of
-from headrace.producers.router import hash_key
+from headrace.producers.kafka.types import Message, Record, Topic, hash_key
+from headrace.producers.kafka.writer import Writer, open_writer, size_of
 from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.limits import UNREAD
@@ -26,7 +23,6 @@ from headrace.schemas.service import Service
 from headrace.worker.publishing.dead_letters import DeadLetter
 
 _ORIGINS_A_NOTE = 1000
-_ABORT_TIMEOUT_S = 5
 
 
 class Unsendable(Exception):
@@ -42,20 +38,19 @@ async def read_ledger(service: Service, endpoint: Endpoint, cluster: Cluster) ->
     for ledger in (await cluster.describe([ledger_of(service, endpoint)])).values():
         async for records in read_topic(service, ledger):
             for record in records:
-                origins.update(msgspec.json.decode(record.value, type=list[str]))
+                origins.update(msgspec.json.decode(record.value or b"", type=list[str]))
     return origins
 
 
 class Resender:
-    def __init__(self, endpoint: Endpoint, requests: Topic, ledger: Topic, producer: Any, originals: Any) -> None:
+    def __init__(self, endpoint: Endpoint, requests: Topic, ledger: Topic, writer: Writer, originals: Consumer) -> None:
         self._endpoint = endpoint
         self._requests = requests
         self._ledger = ledger
-        self._producer = producer
-        self._writer = Writer(producer)
+        self._writer = writer
         self._originals = originals
 
-    async def original(self, letter: DeadLetter) -> Any:
+    async def original(self, letter: DeadLetter) -> Record:
         """The letter itself, unless it only points at its request."""
         if "omitted" not in letter.facts:
             return letter.record
@@ -64,7 +59,7 @@ class Resender:
             raise Unsendable("the letter holds no request, and the original is gone or too large to read")
         return record
 
-    def prepare(self, letter: DeadLetter, original: Any, to: str | None) -> tuple[int, Message]:
+    def prepare(self, letter: DeadLetter, original: Record, to: str | None) -> tuple[int, Message]:
         """It keeps its partition while that is still its variant's."""
         value, headers, insisted = letter.resent(original, to, self._endpoint.codec == "native")
         name = to or insisted or letter.facts["variant"]
@@ -84,7 +79,7 @@ class Resender:
         starts = range(0, len(origins), _ORIGINS_A_NOTE)
         notes: list[Message] = [(None, msgspec.json.encode(origins[at : at + _ORIGINS_A_NOTE]), []) for at in starts]
         writes = [(self._requests, *pair) for pair in by_partition.items()] + [(self._ledger, 0, notes)]
-        async with self._transaction() if self._producer._txn_manager.transactional_id else nullcontext():
+        async with self._transaction() if self._writer.is_transactional else nullcontext():
             sent = []
             for topic, partition, messages in writes:
                 keys, values, headers = zip(*messages, strict=True)
@@ -94,15 +89,13 @@ class Resender:
     @asynccontextmanager
     async def _transaction(self) -> AsyncIterator[None]:
         try:
-            await self._producer.begin_transaction()
+            await self._writer.begin()
             yield
-            await self._producer.commit_transaction()
+            await self._writer.commit()
         except Exception as error:
-            if isinstance(error.__cause__ or error, ProducerFenced) or self._producer._txn_manager.is_fatal_error():
-                raise HeadraceError("another replay took over, or Kafka failed; it is safe to run this again") from None
-            with suppress(KafkaError, TimeoutError):
-                await asyncio.wait_for(self._producer.abort_transaction(), _ABORT_TIMEOUT_S)
-            raise
+            if await self._writer.abort(error):
+                raise
+            raise HeadraceError("another replay took over, or Kafka failed; it is safe to run this again") from None
 
 
 @asynccontextmanager
@@ -115,8 +108,5 @@ async def open_resender(service: Service, endpoint: Endpoint, cluster: Cluster) 
     async with AsyncExitStack() as stack:
         # The embedded broker corrupts a partition that a transaction writes to.
         transactional_id = None if cluster.embedded else name
-        opening = open_producer(service, [requests, ledger], transactional_id=transactional_id, retry_backoff_ms=10)
-        producer = await stack.enter_async_context(opening)
-        originals = await stack.enter_async_context(open_consumer(service))
-        unpack_in_bulk(originals, service.file.limits.max_request_bytes)
-        yield Resender(endpoint, requests, ledger, producer, originals)
+        writer = await stack.enter_async_context(open_writer(service, [requests, ledger], None, transactional_id))
+        yield Resender(endpoint, requests, ledger, writer, await stack.enter_async_context(open_consumer(service)))

@@ -3,23 +3,19 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
-from aiokafka import TopicPartition
-
-from headrace.producers.kafka.connections import Topic, open_consumer
+from headrace.producers.kafka.consumer import Consumer, open_consumer
+from headrace.producers.kafka.types import Topic
 from headrace.schemas.service import Service
 from headrace.schemas.service_file import Start
-from headrace.worker.starts import find_starts
 
 
 class Lag:
-    def __init__(self, consumer: Any, topic: Topic, start: Start | None) -> None:
+    def __init__(self, consumer: Consumer, topic: Topic, start: Start | None) -> None:
         self._consumer = consumer
         self._start = start
-        self._partitions = [TopicPartition(topic.name, number) for number in range(topic.partitions)]
+        self._partitions = topic.every_partition
         consumer.assign(self._partitions)
-        consumer.pause(*self._partitions)
 
     async def read(self) -> dict[int, int]:
         """By partition. Where the group has no offset it counts from its start, and with no start it is left out."""
@@ -28,14 +24,13 @@ class Lag:
         committed = await asyncio.gather(*map(consumer.committed, partitions))
         done = {one: offset for one, offset in zip(partitions, committed, strict=True) if offset is not None}
         if self._start and (new := [one for one in partitions if one not in done]):
-            done |= await find_starts(consumer, new, self._start)
-        starts, ends = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
+            done |= await consumer.starts(new, self._start)
+        starts, ends = await consumer.beginnings(partitions), await consumer.ends(partitions)
         # An offset may lie past the end, after a reset or a truncated log.
         return {one.partition: max(ends[one] - max(starts[one], done[one]), 0) for one in partitions if one in done}
 
 
 @asynccontextmanager
 async def open_lag(service: Service, topic: Topic, group: str, start: Start | None) -> AsyncIterator[Lag]:
-    # With no subscription it reads the group's offsets without joining it.
-    async with open_consumer(service, group_id=group) as consumer:
+    async with open_consumer(service, group) as consumer:
         yield Lag(consumer, topic, start)

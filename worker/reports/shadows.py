@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from headrace.producers.kafka.cluster import Cluster
-from headrace.producers.kafka.connections import Topic
 from headrace.producers.kafka.reading import Tail, fetched_bytes, open_tail
+from headrace.producers.kafka.types import Topic
 from headrace.schemas.choice import Variant
 from headrace.schemas.results import UNREADABLE
 from headrace.schemas.service import Service
