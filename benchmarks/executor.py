@@ -9,8 +9,8 @@ import time
 import numpy as np
 
 from headrace.pipeline import Op, register
-from headrace.pipeline.executor import Executor, Repertoire
-from headrace.schemas.service import Service
+from headrace.pipeline.running.executor import Executor, Repertoire
+from headrace.schemas.service.service import Service
 
 
 @register("nothing")

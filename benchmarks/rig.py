@@ -20,7 +20,7 @@ from benchmarks.workloads import as_oip, scorer
 from headrace.producers.kafka.consumer import open_consumer
 from headrace.producers.kafka.types import DEFAULT_MESSAGE_BYTES, Partition, Topic
 from headrace.producers.kafka.writer import open_writer
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from tests.support.kafka import apache_kafka
 from tests.support.waiting import wait_until
 from tests.support.wire import Wire

@@ -2,7 +2,7 @@
 
 from headrace.pipeline.op import Batch, Op, register
 from headrace.pipeline.pipeline import Pipeline
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Columns, ColumnType, Ragged
 from headrace.schemas.errors import HeadraceError, RequestError, RetryLater, ServiceError
 

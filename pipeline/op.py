@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from headrace.pipeline.engines.chain import Bounds
 from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.verdict import Side
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Column, Columns, ColumnType, Ragged, copy, read_only
 from headrace.schemas.errors import Code, Failure
 

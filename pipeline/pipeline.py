@@ -11,15 +11,15 @@ import msgspec
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from headrace.pipeline.edition import Edition
 from headrace.pipeline.engines.backends import BackendChoice
-from headrace.pipeline.executor import Executor
-from headrace.pipeline.outcome import Outcome
-from headrace.pipeline.plan import Plan
+from headrace.pipeline.planning.plan import Plan
+from headrace.pipeline.running.executor import Executor
+from headrace.pipeline.running.outcome import Outcome
+from headrace.pipeline.versions.snapshot import Edition
 from headrace.schemas.columns import Column, Columns, between, concatenate
 from headrace.schemas.errors import Failure, RequestError, suggest
 from headrace.schemas.inputs import read_inputs
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.schemas.timings import OpTiming
 
 # A large call is cut into batches, which the executor's threads overlap.

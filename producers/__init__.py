@@ -3,6 +3,7 @@
 from headrace.producers.client import Client
 from headrace.producers.item import Item
 from headrace.producers.sync_client import SyncClient
+from headrace.schemas.codecs.native.results import Result
 from headrace.schemas.columns import Ragged
 from headrace.schemas.errors import (
     BadRequest,
@@ -16,7 +17,6 @@ from headrace.schemas.errors import (
     TooLarge,
     WrongVariant,
 )
-from headrace.schemas.results import Result
 
 __all__ = [
     "BadRequest",

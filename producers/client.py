@@ -15,12 +15,12 @@ from headrace.producers.kafka.types import Topic
 from headrace.producers.router import Router, Target
 from headrace.producers.transport import Transport
 from headrace.producers.window import Window
+from headrace.schemas.codecs.native.results import Result
 from headrace.schemas.columns import copy
 from headrace.schemas.errors import HeadraceError, RequestError, ServiceError
 from headrace.schemas.inputs import read_inputs
 from headrace.schemas.requests import Headers, Request
-from headrace.schemas.results import Result
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import numpy as np
 from headrace.producers.router import Target
 from headrace.producers.slices import merge
 from headrace.producers.transport import Transport
+from headrace.schemas.codecs.native.results import Result
 from headrace.schemas.columns import Columns, take
 from headrace.schemas.errors import Expired, RequestError, TimedOut
 from headrace.schemas.requests import Headers, Request
-from headrace.schemas.results import Result
 
 
 @dataclass(slots=True)

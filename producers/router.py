@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from headrace.producers.kafka.types import Topic, hash_key
-from headrace.schemas.choice import Choice, Variant, seed_of
-from headrace.schemas.endpoints import Endpoint
+from headrace.schemas.codecs.native.input_encoder import InputEncoder
 from headrace.schemas.errors import Failure, RequestError, suggest
-from headrace.schemas.input_encoder import InputEncoder
-from headrace.schemas.service import Service
+from headrace.schemas.service.choice import Choice, Variant, seed_of
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
 
 
 @dataclass(eq=False)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from headrace.schemas.codecs.native.results import Result
 from headrace.schemas.columns import Column, Ragged, concatenate
 from headrace.schemas.errors import Failure, RequestError
-from headrace.schemas.results import Result
 
 
 def merge(name: str, results: Sequence[Result]) -> Result:

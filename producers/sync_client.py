@@ -13,8 +13,8 @@ import uvloop
 from headrace.producers.client import Client, FromService
 from headrace.producers.exchange import abandon
 from headrace.producers.item import Inputs, Item
+from headrace.schemas.codecs.native.results import Result
 from headrace.schemas.errors import HeadraceError
-from headrace.schemas.results import Result
 
 T = TypeVar("T")
 _END = object()

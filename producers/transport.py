@@ -16,10 +16,10 @@ from headrace.producers.kafka.types import Partition, Topic
 from headrace.producers.kafka.writer import Writer, open_writer
 from headrace.producers.outbox import Outbox
 from headrace.producers.router import Target
+from headrace.schemas.codecs.native.results import UNREADABLE, Result, decode_result
 from headrace.schemas.errors import Failure, HeadraceError, RequestError
 from headrace.schemas.requests import Headers, Request
-from headrace.schemas.results import UNREADABLE, Result, decode_result
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 _encode = msgspec.msgpack.Encoder().encode
 # Requests that time out within the same tick share one timer.

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from headrace.schemas.results import Result
+from headrace.schemas.codecs.native.results import Result
 
 
 class Window:

@@ -13,7 +13,7 @@ import numpy as np
 from headrace.schemas import tensors
 from headrace.schemas.columns import Column, ColumnType, Ragged, concatenate
 from headrace.schemas.errors import Failure, RequestError, suggest
-from headrace.schemas.workflow_spec import InputSpec
+from headrace.schemas.service.workflow_spec import InputSpec
 
 
 def read_input(value: object, spec: InputSpec, rows: int | None, json: bool = False) -> Column:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from headrace.schemas.errors import Failure
-from headrace.schemas.section import Count, Section
+from headrace.schemas.service.section import Count, Section
 
 #: Stands in for the value of a record whose compressed batch is too large to unpack.
 UNREAD = b"\xc1 too large to unpack"

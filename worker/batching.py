@@ -12,7 +12,7 @@ import numpy as np
 from headrace.producers.kafka.types import RECORD_OVERHEAD_BYTES, Partition, Record
 from headrace.schemas.columns import Indices
 from headrace.schemas.requests import Headers
-from headrace.schemas.service_file import BatchSpec
+from headrace.schemas.service.service_file import BatchSpec
 
 _HEADER_OVERHEAD_BYTES = 150
 # Long enough to sort many rows by length, short enough to drain quickly.

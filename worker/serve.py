@@ -11,14 +11,14 @@ from contextlib import AsyncExitStack, suppress
 import structlog
 
 from headrace.pipeline.engines.engine import DeviceFault
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.producers.kafka.cluster import open_cluster
 from headrace.producers.kafka.connections import unattended
 from headrace.producers.kafka.errors import Interrupted, KafkaError, Refused, Unreachable, denial, is_passing
 from headrace.producers.kafka.types import Topic
 from headrace.producers.kafka.writer import Writer, open_writer
 from headrace.schemas.errors import HeadraceError, ServiceError, first_of
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.admission import Admission
 from headrace.worker.answering.route import Route
 from headrace.worker.group.commits import Commits, Transactions

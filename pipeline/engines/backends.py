@@ -18,10 +18,10 @@ from headrace.pipeline.engines.gpu.program import GpuProgram
 from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.engines.onnx_runtime import OnnxRuntime
-from headrace.pipeline.sources import File
+from headrace.pipeline.versions.sources import File
 from headrace.schemas.errors import ServiceError, suggest
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import BackendName, ModelSpec
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import BackendName, ModelSpec
 
 BackendChoice: TypeAlias = Literal["auto", "tensorrt", "onnxruntime"]
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 from filelock import FileLock
 
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 log = logging.getLogger(__name__)
 

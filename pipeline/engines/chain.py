@@ -12,7 +12,7 @@ from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.verdict import Output, Side, Verdict
 from headrace.schemas.columns import Array, ColumnType
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service_file import BackendName
+from headrace.schemas.service.service_file import BackendName
 
 
 class Bounds(NamedTuple):

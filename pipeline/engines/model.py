@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from headrace.pipeline.engines.verdict import Feeding, Output
 from headrace.schemas.columns import Array, ColumnType
-from headrace.schemas.service_file import ModelSpec
+from headrace.schemas.service.service_file import ModelSpec
 
 #: From inputs to outputs, by their names. Raises `ValueError` where the model fails.
 Run: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]

@@ -18,9 +18,9 @@ from headrace.pipeline.engines import onnx_graph, rewrites
 from headrace.pipeline.engines.model import Model, Port, Run
 from headrace.pipeline.engines.sessions import open_reference
 from headrace.pipeline.engines.verdict import Feeding, Output
-from headrace.pipeline.sources import File
+from headrace.pipeline.versions.sources import File
 from headrace.schemas.columns import NUMERIC_DTYPES, ColumnType
-from headrace.schemas.service_file import ModelSpec
+from headrace.schemas.service.service_file import ModelSpec
 
 _DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in NUMERIC_DTYPES}
 _DTYPES[onnx.TensorProto.STRING] = "str"

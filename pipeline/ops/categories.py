@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from headrace.pipeline.op import Batch, Op, Types, register
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Columns, ColumnType
 
 

@@ -12,11 +12,11 @@ from pydantic import Field, SecretStr
 from yarl import URL
 
 from headrace.pipeline.op import Batch, Op, Types, register, require_type
-from headrace.pipeline.resources import Resources
-from headrace.pipeline.witnesses import NoWitness
+from headrace.pipeline.running.control_rows import NoWitness
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Columns, ColumnType
 from headrace.schemas.errors import Code, RetryLater
-from headrace.schemas.section import Count, Names
+from headrace.schemas.service.section import Count, Names
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse

@@ -10,7 +10,7 @@ from pydantic import Field, FiniteFloat
 from headrace.pipeline.cores import cpu_count
 from headrace.pipeline.op import Batch, Op, Types, register, require_type
 from headrace.pipeline.ops.tensor_op import Graph, Known, TensorOp, cast, constant
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Array, Columns, ColumnType
 from headrace.schemas.errors import Code
 

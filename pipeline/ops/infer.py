@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from headrace.pipeline.engines.chain import Bounds
 from headrace.pipeline.engines.model import Model
 from headrace.pipeline.op import EngineOp, Types, register
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import ColumnType
 from headrace.schemas.errors import suggest
 

@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from headrace.pipeline.op import Batch, Op, Types, register
-from headrace.pipeline.resources import Resources
 from headrace.pipeline.tables.store import StoreDown
 from headrace.pipeline.tables.table import Table
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Array, Column, Columns, ColumnType, Ragged, take
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from pydantic import FiniteFloat
 from headrace.pipeline.op import register
 from headrace.pipeline.ops.tensor_op import Graph, Known, TensorOp, cast, constant, float_type, require_fixed_end
 from headrace.schemas.columns import ColumnType
-from headrace.schemas.section import Count
+from headrace.schemas.service.section import Count
 
 
 @register("softmax")

@@ -9,7 +9,7 @@ import onnx
 from headrace.pipeline.engines.model import Model
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.op import ConfigT, EngineOp, Types
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import ColumnType
 
 Known: TypeAlias = Mapping[str, ColumnType]

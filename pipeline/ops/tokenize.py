@@ -15,7 +15,7 @@ from pydantic import Field
 from headrace.pipeline.engines.examination.examples import TEXTS
 from headrace.pipeline.op import Batch, Op, Types, register, require_type
 from headrace.pipeline.ops.tokenizer_files import TokenizerFiles, read_tokenizer
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Array, Columns, ColumnType, Examples, Ragged, Windows, concatenate
 
 _DEFAULT_LIMIT = 512

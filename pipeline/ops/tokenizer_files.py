@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.pipeline.engines.cache import Cache
-from headrace.pipeline.sources import File
+from headrace.pipeline.versions.sources import File
 
 # transformers writes 1e30 for a model whose limit it does not know.
 _PLAUSIBLE_LIMIT = 1 << 24

@@ -22,7 +22,7 @@ from redis.retry import Retry
 from headrace.pipeline.tables.format import Info, read_info
 from headrace.pipeline.tables.store import Chunk, StoreDown, numbered, require_distinct
 from headrace.schemas.columns import Indices, take
-from headrace.schemas.service_file import TableSpec
+from headrace.schemas.service.service_file import TableSpec
 
 # Each costs a command in every bulk read. A cluster needs enough to spread over its nodes.
 _BUCKETS, _CLUSTER_BUCKETS = 16, 256

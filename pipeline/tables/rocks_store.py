@@ -11,9 +11,9 @@ import msgspec
 from filelock import FileLock, Timeout
 from rocksdict import AccessType, BlockBasedOptions, Cache, DBCompressionType, Options, Rdict, WriteBatch, WriteOptions
 
-from headrace.pipeline.folders import Version, versions_in
 from headrace.pipeline.tables.format import Info, read_info
 from headrace.pipeline.tables.store import Chunk, StoreDown, numbered, require_distinct
+from headrace.pipeline.versions.folders import Version, versions_in
 
 _INFO = "table.json"
 _WRITTEN_BY_READERS = ("LOG", "LOCK", "rocksdict-config.json")

@@ -8,7 +8,7 @@ import msgspec
 
 from headrace.pipeline.tables.format import Info
 from headrace.schemas.errors import RetryLater
-from headrace.schemas.service_file import TableSpec
+from headrace.schemas.service.service_file import TableSpec
 
 #: Keys, and their values.
 Chunk: TypeAlias = tuple[Sequence[bytes], Sequence[bytes]]

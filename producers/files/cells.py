@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from headrace.schemas.workflow_spec import InputSpec
+from headrace.schemas.service.workflow_spec import InputSpec
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # With a comma, or in a file that has decimal commas, these may be thousands or decimals.

@@ -12,7 +12,7 @@ from headrace.producers.files.cells import Cells
 from headrace.producers.files.csv_rows import find_header, plain_heading, read_rows
 from headrace.schemas.errors import RequestError, ServiceError
 from headrace.schemas.inputs import read_inputs
-from headrace.schemas.workflow_spec import InputSpec
+from headrace.schemas.service.workflow_spec import InputSpec
 
 Specs: TypeAlias = Mapping[str, InputSpec]
 #: Where a request came from, and its inputs or what is wrong with them.

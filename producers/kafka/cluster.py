@@ -24,9 +24,9 @@ from headrace.producers.kafka.connections import open_admin
 from headrace.producers.kafka.consumer import theirs
 from headrace.producers.kafka.errors import denial
 from headrace.producers.kafka.types import DEFAULT_MESSAGE_BYTES, Partition, Topic
-from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import HeadraceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
 
 _APPEAR_TIMEOUT_S = 30
 _RETRY_S = 0.25

@@ -16,7 +16,7 @@ from headrace.producers.kafka.errors import Unreachable
 from headrace.producers.kafka.patches import patch, refuse_new_connections
 from headrace.producers.kafka.security import NoToken, security_settings
 from headrace.schemas.errors import HeadraceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from headrace.producers.kafka.connections import running, settings_of
 from headrace.producers.kafka.record_batches import unpack_in_bulk
 from headrace.producers.kafka.types import Partition, Record
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import Start
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import Start
 
 
 class Consumer:

@@ -16,7 +16,7 @@ from headrace.producers.kafka.consumer import Consumer, started
 from headrace.producers.kafka.coordinator import Coordinator
 from headrace.producers.kafka.errors import Interrupted
 from headrace.producers.kafka.types import Partition, Record
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 # Above the longest drain. aiokafka's default is the session timeout.
 _REBALANCE_TIMEOUT_MS = 300_000

@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from headrace.producers.kafka.consumer import Consumer, open_consumer
 from headrace.producers.kafka.errors import Unreachable
 from headrace.producers.kafka.types import RECORD_OVERHEAD_BYTES, Partition, Record, Topic
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 _SILENCE_S = 60
 _FIRST_STEP, _STEP_GROWTH = 8, 4

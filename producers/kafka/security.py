@@ -15,8 +15,8 @@ from aiokafka.abc import AbstractTokenProvider
 from aiokafka.errors import KafkaConnectionError
 from pydantic import SecretStr
 
-from headrace.schemas.kafka_spec import SaslSpec, TlsSpec
-from headrace.schemas.service import Service
+from headrace.schemas.service.kafka_spec import SaslSpec, TlsSpec
+from headrace.schemas.service.service import Service
 
 _TOKEN_TIMEOUT_S = 5
 

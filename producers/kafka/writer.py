@@ -18,7 +18,7 @@ from headrace.producers.kafka.record_batches import append_all
 from headrace.producers.kafka.types import Message, MessageColumns, Topic
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.requests import Headers
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 log = logging.getLogger(__name__)
 

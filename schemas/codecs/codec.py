@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from headrace.schemas.choice import Variant
-from headrace.schemas.codecs.framing import Schemas
-from headrace.schemas.endpoints import Endpoint
+from headrace.schemas.codecs.native.results import Answers
+from headrace.schemas.codecs.record.framing import Schemas
 from headrace.schemas.errors import Failure
 from headrace.schemas.requests import Headers, Label, Messages, Requests
-from headrace.schemas.results import Answers
-from headrace.schemas.service import Service
-from headrace.schemas.workflow_spec import WorkflowSpec
+from headrace.schemas.service.choice import Variant
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.workflow_spec import WorkflowSpec
 
 
 class Decoder(Protocol):

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service_file import ServiceFile
+from headrace.schemas.service.service_file import ServiceFile
 from headrace.worker.kubernetes.secrecy import is_secret_name
 from tests.deploy.conftest import UNIT, one_node
 from tests.support.processes import headrace

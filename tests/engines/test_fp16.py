@@ -11,9 +11,9 @@ from headrace.pipeline import Pipeline, RequestError, ServiceError
 from headrace.pipeline.engines.backends import Backends
 from headrace.pipeline.engines.fp16.judging import in_half_precision
 from headrace.pipeline.engines.gpu.libraries import Library
-from headrace.pipeline.loader import Loader
-from headrace.pipeline.plan import best_plans
-from headrace.schemas.service import Service
+from headrace.pipeline.planning.plan import best_plans
+from headrace.pipeline.versions.loader import Loader
+from headrace.schemas.service.service import Service
 from tests.engines.services import floats, one_model
 from tests.engines.test_examination import MASKED, TABLE, TEXTS, ids_of, text_model
 from tests.simulation import simulated_gpu

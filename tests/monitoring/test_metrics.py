@@ -8,8 +8,8 @@ import msgpack
 import numpy as np
 import pytest
 
-from headrace.pipeline.executor import Executor
-from headrace.schemas.service import Service
+from headrace.pipeline.running.executor import Executor
+from headrace.schemas.service.service import Service
 from headrace.worker.commands import table
 from headrace.worker.monitoring.monitor import Monitor
 from headrace.worker.process.workloads import pools_of, select_duties

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.pipeline import HeadraceError, Pipeline, Ragged, RequestError, ServiceError
-from headrace.pipeline.executor import Executor
-from headrace.schemas.service import Service
+from headrace.pipeline.running.executor import Executor
+from headrace.schemas.service.service import Service
 from tests.engines import services
 from tests.support import minilm, models
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.pipeline import ColumnType, Op, register
-from headrace.pipeline.executor import Executor
-from headrace.schemas.service import Service
+from headrace.pipeline.running.executor import Executor
+from headrace.schemas.service.service import Service
 
 MODULUS = 1009
 

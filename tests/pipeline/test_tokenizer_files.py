@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from headrace.pipeline import Pipeline, RequestError, ServiceError
 from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.ops.tokenizer_files import read_tokenizer
-from headrace.pipeline.sources import File
+from headrace.pipeline.versions.sources import File
 
 WORDS = ["<s>", "<pad>", "</s>", "<unk>", "one", "two", "three", "four"]
 

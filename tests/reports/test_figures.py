@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console, Group
 
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import EndpointSpec
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import EndpointSpec
 from headrace.worker.reports import findings
 from headrace.worker.reports.answers import reader_for
 from headrace.worker.reports.batches import Batches

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.pipeline import Pipeline, RequestError, RetryLater, ServiceError
-from headrace.schemas.service_file import TableSpec
+from headrace.schemas.service.service_file import TableSpec
 from tests.engines.services import floats
 
 IDS = np.array([0, 1, -5, 2**63 - 1, -(2**63), *range(100, 400)])

@@ -187,7 +187,7 @@ def test_a_model_and_its_table_wait_for_each_other(table, write_service, tmp_pat
 
 @pytest.mark.parametrize("table", ["rocksdb"], indirect=True)
 def test_all_that_is_new_goes_live_in_one_swap(table, write_service, tmp_path, monkeypatch):
-    from headrace.pipeline.edition import Edition
+    from headrace.pipeline.versions.snapshot import Edition
 
     ranker, swaps, wait = Ranker(table, write_service, tmp_path), [], Edition.wait_until_unused
     ranker.add_model(1)

@@ -17,12 +17,12 @@ import msgspec
 import numpy as np
 
 with atheris.instrument_imports(include=["headrace"]):
+    from headrace.schemas.codecs.native.request_decoder import RequestDecoder, Split
+    from headrace.schemas.codecs.native.results import UNREADABLE, Answers, ResultEncoder, decode_result
     from headrace.schemas.limits import LimitsSpec
-    from headrace.schemas.request_decoder import RequestDecoder, Split
     from headrace.schemas.requests import Messages
-    from headrace.schemas.results import UNREADABLE, Answers, ResultEncoder, decode_result
+    from headrace.schemas.service.workflow_spec import WorkflowSpec
     from headrace.schemas.timings import Timings
-    from headrace.schemas.workflow_spec import WorkflowSpec
     from headrace.worker.publishing.dead_letters import DeadLetter
     from tests.support.variants import variant
 

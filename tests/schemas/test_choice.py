@@ -7,8 +7,8 @@ from collections import Counter
 
 import pytest
 
-from headrace.schemas.choice import Choice, seed_of
-from headrace.schemas.service import Service
+from headrace.schemas.service.choice import Choice, seed_of
+from headrace.schemas.service.service import Service
 from tests.support.processes import ROOT
 
 KEYS = [f"user-{number}".encode() for number in range(100_000)]

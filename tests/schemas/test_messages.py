@@ -15,15 +15,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.schemas.codecs.native.request_decoder import RequestDecoder, Split
+from headrace.schemas.codecs.native.results import Answers, ResultEncoder
 from headrace.schemas.columns import Ragged, take
 from headrace.schemas.errors import Failure
 from headrace.schemas.limits import LimitsSpec
 from headrace.schemas.parsing import decoders_for, parse_all
-from headrace.schemas.request_decoder import RequestDecoder, Split
 from headrace.schemas.requests import Messages
-from headrace.schemas.results import Answers, ResultEncoder
+from headrace.schemas.service.workflow_spec import WorkflowSpec
 from headrace.schemas.timings import OpTiming, Timings, by_node
-from headrace.schemas.workflow_spec import WorkflowSpec
 from tests.support.processes import ROOT
 from tests.support.variants import variant
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.schemas.errors import Failure, ServiceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from tests.support.codecs import Echo
 from tests.worker.conftest import DOUBLER
 

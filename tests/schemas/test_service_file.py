@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from tests.support.processes import ROOT, headrace
 
 BASE = """\

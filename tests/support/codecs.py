@@ -3,13 +3,13 @@
 import numpy as np
 import yaml
 
-from headrace.schemas.codecs import CODECS
+from headrace.schemas.chunks import decode_in_stretches
+from headrace.schemas.codecs.by_name import CODECS
+from headrace.schemas.codecs.native.request_decoder import Split
+from headrace.schemas.codecs.native.results import Answers
 from headrace.schemas.columns import take
-from headrace.schemas.request_decoder import Split
 from headrace.schemas.requests import Messages
-from headrace.schemas.results import Answers
-from headrace.schemas.service import Service
-from headrace.schemas.stretches import decode_in_stretches
+from headrace.schemas.service.service import Service
 from headrace.schemas.timings import Timings
 
 

@@ -1,4 +1,4 @@
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 
 def variant(name):

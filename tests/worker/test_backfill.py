@@ -7,7 +7,7 @@ import msgpack
 import pytest
 from confluent_kafka.admin import NewPartitions
 
-from headrace.schemas.service_file import BatchSpec
+from headrace.schemas.service.service_file import BatchSpec
 from headrace.worker.batching import Backlog, Pace, Run
 from tests.support.kafka import apache_kafka
 from tests.support.processes import headrace

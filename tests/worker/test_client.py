@@ -28,7 +28,7 @@ from headrace.producers import (
 )
 from headrace.producers.kafka.types import Topic
 from headrace.producers.kafka.writer import open_writer
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from tests.support.waiting import wait_until
 from tests.worker.test_variants import edit, endpoint
 

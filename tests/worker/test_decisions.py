@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.schemas.service_file import BatchSpec
+from headrace.schemas.service.service_file import BatchSpec
 from headrace.worker.batching import Backlog, Run
 from headrace.worker.group.offsets import Offsets
 from headrace.worker.poison.deaths import Deaths, deaths_in

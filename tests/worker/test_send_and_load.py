@@ -9,9 +9,9 @@ import pytest
 
 from headrace.producers.files.input_files import read_entries
 from headrace.producers.slices import merge
+from headrace.schemas.codecs.native.results import Result
 from headrace.schemas.errors import ServiceError, WrongVariant
-from headrace.schemas.results import Result
-from headrace.schemas.workflow_spec import InputSpec
+from headrace.schemas.service.workflow_spec import InputSpec
 from tests.support.processes import headrace
 from tests.worker.test_variants import endpoint
 

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from headrace.producers import Client, Item
-from headrace.schemas.choice import Choice, seed_of
-from headrace.schemas.service import Service
+from headrace.schemas.service.choice import Choice, seed_of
+from headrace.schemas.service.service import Service
 from tests.support.processes import ROOT, headrace
 from tests.support.waiting import wait_until
 from tests.support.wire import array_of

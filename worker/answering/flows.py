@@ -9,14 +9,14 @@ from functools import lru_cache
 
 import msgspec
 
-from headrace.pipeline.edition import Edition
-from headrace.pipeline.executor import Executor
-from headrace.pipeline.plan import Plan
-from headrace.schemas.carried import MAX_BYTES, CarriedDag
-from headrace.schemas.choice import Variant
+from headrace.pipeline.planning.plan import Plan
+from headrace.pipeline.running.executor import Executor
+from headrace.pipeline.versions.snapshot import Edition
 from headrace.schemas.codecs.codec import Codec, Decoder, Encoder
+from headrace.schemas.codecs.native.carried import MAX_BYTES, CarriedDag
 from headrace.schemas.errors import Failure, ServiceError, suggest
 from headrace.schemas.requests import UNDECODABLE, Label, is_json
+from headrace.schemas.service.choice import Variant
 from headrace.worker.process.workloads import Duty
 
 _KEPT = 256

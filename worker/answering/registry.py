@@ -10,10 +10,10 @@ from urllib.parse import quote
 import msgspec
 
 from headrace.producers.kafka.security import read_secret, tls_context
-from headrace.schemas.codecs.framing import Schemas
+from headrace.schemas.codecs.record.framing import Schemas
 from headrace.schemas.errors import RetryLater
-from headrace.schemas.kafka_spec import TlsSpec
-from headrace.schemas.service import Service
+from headrace.schemas.service.kafka_spec import TlsSpec
+from headrace.schemas.service.service import Service
 
 _AT_ONCE = 16
 # Asking again at once might lock the account.

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import structlog
 
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.producers.kafka.types import Record, Topic
 from headrace.producers.kafka.writer import size_of
-from headrace.schemas.choice import Choice, seed_of
 from headrace.schemas.errors import Failure
 from headrace.schemas.requests import Headers, Messages
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import Start
+from headrace.schemas.service.choice import Choice, seed_of
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import Start
 from headrace.worker.answering.batch import AnsweredBatch, Part
 from headrace.worker.answering.variant import Answerer, VariantRunner
 from headrace.worker.batching import Backlog, Run, lengths_of

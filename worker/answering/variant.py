@@ -11,20 +11,20 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headrace.pipeline.edition import Edition
-from headrace.pipeline.executor import Executor
-from headrace.pipeline.outcome import Callers, Outcome, rejoin
-from headrace.pipeline.plan import Plan
-from headrace.pipeline.witnesses import NoWitness, Witnesses
-from headrace.schemas.choice import Variant
-from headrace.schemas.codecs import CODECS
+from headrace.pipeline.planning.plan import Plan
+from headrace.pipeline.running.control_rows import NoWitness, Witnesses
+from headrace.pipeline.running.executor import Executor
+from headrace.pipeline.running.outcome import Callers, Outcome, rejoin
+from headrace.pipeline.versions.snapshot import Edition
+from headrace.schemas.chunks import decode_in_stretches
+from headrace.schemas.codecs.by_name import CODECS
+from headrace.schemas.codecs.native.request_decoder import Split
+from headrace.schemas.codecs.native.results import Answers
 from headrace.schemas.columns import between, take
 from headrace.schemas.errors import Failure, RetryLater
-from headrace.schemas.request_decoder import Split
 from headrace.schemas.requests import Messages, Requests
-from headrace.schemas.results import Answers
-from headrace.schemas.service import Service
-from headrace.schemas.stretches import decode_in_stretches
+from headrace.schemas.service.choice import Variant
+from headrace.schemas.service.service import Service
 from headrace.schemas.timings import Timings, stage_timings
 from headrace.worker.answering.batch import Part
 from headrace.worker.answering.flows import Flow, Flows

@@ -57,6 +57,6 @@ def schema() -> None:
     """Print the service file's JSON Schema, for editors."""
     import json
 
-    from headrace.schemas.service_file import ServiceFile
+    from headrace.schemas.service.service_file import ServiceFile
 
     print(json.dumps(ServiceFile.model_json_schema(), indent=2))

@@ -14,10 +14,10 @@ from headrace.pipeline.engines.gpu.builder import Builder
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.libraries import Library, NoGpu
 from headrace.pipeline.engines.onnx_model import OnnxModel
-from headrace.pipeline.loader import Loader
-from headrace.pipeline.plan import best_plans
+from headrace.pipeline.planning.plan import best_plans
+from headrace.pipeline.versions.loader import Loader
 from headrace.schemas.errors import HeadraceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.monitoring.logs import configure_logs
 
 

@@ -8,7 +8,7 @@ import uvloop
 from headrace.producers.files.input_files import Specs
 from headrace.producers.kafka.errors import KafkaError, denial, silence_client
 from headrace.schemas.errors import HeadraceError, ServiceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 
 T = TypeVar("T")
 

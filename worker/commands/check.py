@@ -4,20 +4,20 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from headrace.pipeline.dag import Dag
-from headrace.pipeline.drawing import DRAWINGS, Sketch
 from headrace.pipeline.engines.backends import Backends
 from headrace.pipeline.engines.chain import Chain
 from headrace.pipeline.engines.gpu.libraries import NoGpu
-from headrace.pipeline.loader import Loader
-from headrace.pipeline.plan import compile_plan
-from headrace.pipeline.plugins import load_ops
-from headrace.pipeline.resources import Resources
+from headrace.pipeline.planning.dag import Dag
+from headrace.pipeline.planning.drawing import DRAWINGS, Sketch
+from headrace.pipeline.planning.plan import compile_plan
+from headrace.pipeline.planning.plugins import load_ops
+from headrace.pipeline.planning.wiring import FromFile
 from headrace.pipeline.tables.store import StoreDown
-from headrace.pipeline.wiring import FromFile
-from headrace.schemas.choice import Variant
-from headrace.schemas.endpoints import spell_partitions
-from headrace.schemas.service import Service
+from headrace.pipeline.versions.loader import Loader
+from headrace.pipeline.versions.resources import Resources
+from headrace.schemas.service.choice import Variant
+from headrace.schemas.service.endpoints import spell_partitions
+from headrace.schemas.service.service import Service
 from headrace.worker.monitoring.logs import configure_logs
 
 

@@ -15,12 +15,12 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.pipeline.engines.backends import BackendChoice
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.producers import Client
 from headrace.producers.kafka.cluster import open_cluster
 from headrace.producers.kafka.reading import read_topic
 from headrace.schemas.columns import Array
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.schemas.timings import OpTiming, Timings
 from headrace.worker.monitoring.logs import configure_logs
 from headrace.worker.monitoring.monitor import Monitor

@@ -14,7 +14,7 @@ import numpy as np
 from headrace.producers import Client, Item, TimedOut
 from headrace.producers.files.input_files import read_samples
 from headrace.schemas.errors import HeadraceError, RequestError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.commands.calling import input_specs, read_tags, run_on_kafka
 
 _PERCENTILES = (50, 90, 99, 100)

@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 from headrace.producers.kafka.cluster import Cluster, open_cluster
 from headrace.producers.kafka.reading import read_topic
-from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import Code, HeadraceError, ServiceError, suggest
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import read_time
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import read_time
 from headrace.worker.commands.calling import run_on_kafka
 from headrace.worker.publishing.dead_letters import DeadLetter, replay_marks
 from headrace.worker.publishing.replay import Resender, Unsendable, open_resender, read_ledger

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from headrace.producers.kafka.cluster import open_cluster
-from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import read_time
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import read_time
 from headrace.worker.commands.calling import run_on_kafka
 from headrace.worker.reports.batches import Batches
 from headrace.worker.reports.page import ID_BYTES, endpoint_data, render

@@ -15,10 +15,10 @@ import structlog
 import uvloop
 
 from headrace.pipeline.engines.backends import BackendChoice
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.producers.kafka.errors import KafkaError, hide_stray_errors
 from headrace.schemas.errors import HeadraceError, ServiceError, first_of
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.monitoring.health import Health
 from headrace.worker.monitoring.http import listen, serve_http
 from headrace.worker.monitoring.logs import configure_logs

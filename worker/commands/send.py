@@ -16,9 +16,9 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from headrace.producers import Client, Item
 from headrace.producers.files.input_files import Entry, read_entries
+from headrace.schemas.codecs.native.results import Result, result_as_json
 from headrace.schemas.errors import Failure, HeadraceError, RequestError
-from headrace.schemas.results import Result, result_as_json
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.commands.calling import input_specs, read_tags, run_on_kafka
 
 

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress
 
-from headrace.pipeline.folders import versions_in
 from headrace.pipeline.tables import format
 from headrace.pipeline.tables.store import Chunk, Store, StoreDown, open_store
+from headrace.pipeline.versions.folders import versions_in
 from headrace.schemas.errors import ServiceError, suggest
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.commands.table_files import Rows, read_table
 
 

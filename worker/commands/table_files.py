@@ -15,7 +15,7 @@ import numpy as np
 from headrace.producers.files.cells import Cells
 from headrace.producers.files.csv_rows import find_header, plain_heading, read_rows
 from headrace.schemas.columns import Array
-from headrace.schemas.workflow_spec import InputSpec
+from headrace.schemas.service.workflow_spec import InputSpec
 
 _CHUNK_VALUES = 1 << 20
 _MAX_CHUNK_ROWS = 50_000

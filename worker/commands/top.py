@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.text import Text
 
 from headrace.producers.kafka.cluster import open_cluster
-from headrace.schemas.endpoints import Endpoint
-from headrace.schemas.service import Service
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
 from headrace.worker.commands.calling import run_on_kafka
 from headrace.worker.reports.batches import Batches
 from headrace.worker.reports.findings import LATENCY

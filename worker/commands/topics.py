@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from headrace.producers.kafka.cluster import open_cluster
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.commands.calling import run_on_kafka
 from headrace.worker.reports.lag import open_lag
 

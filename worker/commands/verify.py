@@ -7,14 +7,14 @@ from pathlib import Path
 from headrace.pipeline.engines.backends import Backends
 from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.engines.verify import Difference, compare, measure, tolerance_of
-from headrace.pipeline.executor import Executor
-from headrace.pipeline.loader import Loader
-from headrace.pipeline.plan import best_plans
+from headrace.pipeline.planning.plan import best_plans
+from headrace.pipeline.running.executor import Executor
+from headrace.pipeline.versions.loader import Loader
 from headrace.producers.files.input_files import read_samples
 from headrace.schemas.columns import Columns, concatenate
 from headrace.schemas.errors import HeadraceError, RequestError
 from headrace.schemas.inputs import read_inputs
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.monitoring.logs import configure_logs
 
 

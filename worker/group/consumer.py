@@ -13,8 +13,8 @@ from headrace.producers.kafka.coordinator import Committed, Coordinator
 from headrace.producers.kafka.errors import Interrupted, KafkaError
 from headrace.producers.kafka.member import Member, OffLog, join_group
 from headrace.producers.kafka.types import Partition
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import Start
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import Start
 from headrace.worker.admission import Admission
 from headrace.worker.answering.route import Route
 from headrace.worker.batching import Run

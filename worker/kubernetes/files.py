@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.source import Where
+from headrace.schemas.service.source import Where
 from headrace.worker.kubernetes.objects import digest
 from headrace.worker.kubernetes.plugin_files import plugin_files
 from headrace.worker.kubernetes.secrecy import HIDDEN, is_config, is_secret_file

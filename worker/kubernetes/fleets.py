@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.process.workloads import Duty, select_duties
 
 

@@ -1,7 +1,7 @@
 """KEDA's resources, which scale each Deployment on the lag of its own partitions."""
 
-from headrace.schemas.endpoints import spell_partitions
-from headrace.schemas.source import Where
+from headrace.schemas.service.endpoints import spell_partitions
+from headrace.schemas.service.source import Where
 from headrace.worker.kubernetes.files import secret_key
 from headrace.worker.kubernetes.fleets import Fleet
 from headrace.worker.kubernetes.objects import Object, Owner

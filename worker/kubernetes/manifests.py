@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from headrace.schemas.source import VARIABLE
+from headrace.schemas.service.source import VARIABLE
 from headrace.worker.kubernetes.files import DATA, Files
 from headrace.worker.kubernetes.fleets import Fleet, fleets_of
 from headrace.worker.kubernetes.keda import CannotLogIn, Keda

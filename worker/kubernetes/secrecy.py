@@ -2,7 +2,7 @@
 
 import re
 
-from headrace.schemas.source import Where
+from headrace.schemas.service.source import Where
 
 #: Stands in a text for a value that only the Secret has.
 HIDDEN = "\0"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service import Service
-from headrace.schemas.source import VARIABLE, Source, Where, fill_variable, read_yaml
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.source import VARIABLE, Source, Where, fill_variable, read_yaml
 from headrace.worker.kubernetes.objects import to_yaml
 from headrace.worker.kubernetes.secrecy import HIDDEN, is_secret_name, may_be_secret, shows_secret
 from headrace.worker.kubernetes.settings import Settings

@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 
-from headrace.pipeline.executor import Executor
 from headrace.pipeline.metrics import Counter, Family, Gauge, Histogram, SeriesT
+from headrace.pipeline.running.executor import Executor
 from headrace.schemas.errors import Code
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.schemas.timings import OpTiming, Timings
 from headrace.worker.monitoring.delivered import Passage
 from headrace.worker.process.workloads import Duty

@@ -7,7 +7,7 @@ from http import HTTPStatus
 import structlog
 from prometheus_client import generate_latest
 
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.worker.monitoring.delivered import Passage
 from headrace.worker.monitoring.health import Health
 from headrace.worker.monitoring.metrics import Metrics

@@ -16,7 +16,7 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer, get_current_span, 
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.schemas.timings import by_node
 from headrace.worker.group.eviction import worker_name
 from headrace.worker.monitoring.delivered import Passage

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.monitoring.spans import Spans
 
 _RATE = "HEADRACE_SPANS_PER_SECOND"

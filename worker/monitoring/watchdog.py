@@ -11,7 +11,7 @@ from typing import NoReturn, Self
 
 import structlog
 
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.worker.monitoring.health import Health
 from headrace.worker.process.workloads import Duty
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import msgspec
 import structlog
 
-from headrace.schemas.choice import Variant
 from headrace.schemas.errors import Failure
 from headrace.schemas.requests import Label, Messages
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import BackendName
+from headrace.schemas.service.choice import Variant
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import BackendName
 from headrace.worker.answering.batch import Part
 from headrace.worker.process.workloads import Duty
 

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import structlog
 
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.requests import Messages
-from headrace.schemas.service import Service
-from headrace.schemas.source import Source
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.source import Source
 from headrace.worker.answering.variant import VariantRunner
 from headrace.worker.monitoring.health import Health
 from headrace.worker.monitoring.logs import configure_logs

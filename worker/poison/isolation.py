@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 import structlog
 
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 from headrace.schemas.errors import Failure, RetryLater
 from headrace.schemas.requests import Messages
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.answering.batch import Part
 from headrace.worker.answering.variant import VariantRunner
 from headrace.worker.poison.child import Brief, Child, Died, NeverStarted

@@ -12,7 +12,7 @@ from headrace.producers.kafka.cluster import Cluster, open_cluster
 from headrace.producers.kafka.consumer import open_consumer
 from headrace.producers.kafka.errors import KafkaError, Unreachable
 from headrace.producers.kafka.types import Partition
-from headrace.schemas.service import Service
+from headrace.schemas.service.service import Service
 from headrace.worker.group.assignor import Offer
 from headrace.worker.process.workloads import Duty
 

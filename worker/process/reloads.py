@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import structlog
 
-from headrace.pipeline.executor import Executor
+from headrace.pipeline.running.executor import Executor
 
 log = structlog.get_logger(__name__)
 

@@ -8,8 +8,8 @@ import structlog
 
 from headrace.producers.kafka.cluster import open_cluster
 from headrace.schemas.errors import ServiceError
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import check_topic, read_start
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import check_topic, read_start
 from headrace.worker.batching import Pace
 from headrace.worker.process.workloads import Duty, select_duties
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from headrace.pipeline.executor import Repertoire
-from headrace.schemas.choice import Variant
-from headrace.schemas.endpoints import Endpoint
+from headrace.pipeline.running.executor import Repertoire
 from headrace.schemas.errors import ServiceError, suggest
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import Start
+from headrace.schemas.service.choice import Variant
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import Start
 from headrace.worker.batching import Pace
 
 

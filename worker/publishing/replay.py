@@ -16,10 +16,10 @@ from headrace.producers.kafka.consumer import Consumer, open_consumer
 from headrace.producers.kafka.reading import read_record, read_topic
 from headrace.producers.kafka.types import Message, Record, Topic, hash_key
 from headrace.producers.kafka.writer import Writer, open_writer, size_of
-from headrace.schemas.endpoints import Endpoint
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.limits import UNREAD
-from headrace.schemas.service import Service
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
 from headrace.worker.publishing.dead_letters import DeadLetter
 
 _ORIGINS_A_NOTE = 1000

@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.schemas.columns import Ragged
 from headrace.schemas.requests import is_json
-from headrace.schemas.service_file import EndpointSpec
+from headrace.schemas.service.service_file import EndpointSpec
 from headrace.schemas.tensors import Tensor, from_tensor
 
 #: Each is an array of numbers, or anything else that can be tested for equality. None where the request failed.

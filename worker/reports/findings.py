@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from operator import attrgetter
 from statistics import median
 
-from headrace.schemas.endpoints import Endpoint, spell_partitions
+from headrace.schemas.service.endpoints import Endpoint, spell_partitions
 from headrace.worker.reports.differences import Differences
 from headrace.worker.reports.summary import Traffic, VariantSummary
 from headrace.worker.reports.watch import Sighting

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 from headrace.producers.kafka.consumer import Consumer, open_consumer
 from headrace.producers.kafka.types import Topic
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import Start
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import Start
 
 
 class Lag:

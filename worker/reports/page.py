@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from headrace.pipeline.dag import REQUEST, Dag
-from headrace.pipeline.drawing import Sketch
-from headrace.schemas.service import Service
+from headrace.pipeline.planning.dag import REQUEST, Dag
+from headrace.pipeline.planning.drawing import Sketch
+from headrace.schemas.service.service import Service
 from headrace.worker.reports import findings
 from headrace.worker.reports.batches import Batch
 from headrace.worker.reports.differences import Differences

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from headrace.producers.kafka.cluster import Cluster
 from headrace.producers.kafka.reading import Tail, fetched_bytes, open_tail
 from headrace.producers.kafka.types import Topic
-from headrace.schemas.choice import Variant
-from headrace.schemas.results import UNREADABLE
-from headrace.schemas.service import Service
+from headrace.schemas.codecs.native.results import UNREADABLE
+from headrace.schemas.service.choice import Variant
+from headrace.schemas.service.service import Service
 from headrace.worker.reports.answers import Outputs, Reader, reader_for
 from headrace.worker.reports.differences import Differences
 from headrace.worker.reports.watch import Sighting

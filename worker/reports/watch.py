@@ -10,8 +10,8 @@ from typing import Any
 
 from headrace.producers.kafka.cluster import Cluster
 from headrace.producers.kafka.reading import Tail, open_tail
-from headrace.schemas.endpoints import Endpoint
-from headrace.schemas.service import Service
+from headrace.schemas.service.endpoints import Endpoint
+from headrace.schemas.service.service import Service
 from headrace.worker.process.workloads import select_duties
 from headrace.worker.publishing.dead_letters import DeadLetter
 from headrace.worker.reports.batches import Batch, Batches

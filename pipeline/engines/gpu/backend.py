@@ -14,9 +14,9 @@ from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.engine import Engine, PlanModel
 from headrace.pipeline.engines.gpu.libraries import Library
 from headrace.pipeline.engines.gpu.program import SLOTS, GpuProgram
-from headrace.pipeline.sources import File
-from headrace.schemas.service import Service
-from headrace.schemas.service_file import ModelSpec
+from headrace.pipeline.versions.sources import File
+from headrace.schemas.service.service import Service
+from headrace.schemas.service.service_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from headrace.pipeline.engines.gpu.libraries import Library
 from headrace.pipeline.engines.model import Model, Port, Run
 from headrace.pipeline.engines.rewrites import needs_rewriting
 from headrace.pipeline.engines.verdict import Feeding, Output
-from headrace.pipeline.sources import File
+from headrace.pipeline.versions.sources import File
 from headrace.schemas.columns import Array, ColumnType
-from headrace.schemas.service_file import ModelSpec
+from headrace.schemas.service.service_file import ModelSpec
 
 
 class Engine:

@@ -1,0 +1,1 @@
+"""From a workflow's nodes to a plan: stages, edges and tasks."""

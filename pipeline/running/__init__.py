@@ -1,0 +1,1 @@
+"""A batch's way through a plan, on threads."""

@@ -1,0 +1,1 @@
+"""The service file: its sections, their checks, and what follows from them."""
