@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from headrace.pipeline import Op, register
-from headrace.pipeline.running.executor import Executor, Repertoire
+from headrace.pipeline.running.executor import Executor, PoolSpec
 from headrace.schemas.service.service import Service
 
 
@@ -35,7 +35,7 @@ def median_s(nodes, rows, runs):
     }
     service, columns = Service.from_dict({"name": "s", "workflows": {"w": workflow}}), {"x": np.zeros((rows, 32), "f4")}
     times = []
-    with Executor(service, {"w": Repertoire(["w"])}, "onnxruntime", witnesses=True) as executor:
+    with Executor(service, {"w": PoolSpec(["w"])}, "onnxruntime", control_rows=True) as executor:
         for _ in range(runs):
             began = time.perf_counter()
             executor.submit("w", columns, rows).result()

@@ -203,7 +203,7 @@ def main(folder, name):
     with ExitStack() as stack:
         seconds, pipeline = timed(Pipeline.from_file, folder / f"{name}.yaml", work.workflow, "tensorrt")
         stack.enter_context(pipeline)
-        gpu, (program,) = pipeline._executor.backends.gpu, pipeline._executor._shelf.edition.programs.values()
+        gpu, (program,) = pipeline._executor.backends.gpu, pipeline._executor._snapshots.current.programs.values()
         stack.enter_context(gpu.device.current())
         print(f"Start: {seconds:.1f} s. Device memory: {program.device_bytes >> 20} MiB a thread.", flush=True)
 

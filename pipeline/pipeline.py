@@ -15,7 +15,7 @@ from headrace.pipeline.engines.backends import BackendChoice
 from headrace.pipeline.planning.plan import Plan
 from headrace.pipeline.running.executor import Executor
 from headrace.pipeline.running.outcome import Outcome
-from headrace.pipeline.versions.snapshot import Edition
+from headrace.pipeline.versions.snapshot import Snapshot
 from headrace.schemas.columns import Column, Columns, between, concatenate
 from headrace.schemas.errors import Failure, RequestError, suggest
 from headrace.schemas.inputs import read_inputs
@@ -65,26 +65,26 @@ class Pipeline:
             raise RequestError(Failure("bad_request", "the inputs have no rows"))
         parts, timings = [], []
         defaults: dict[int, set[str]] = {}
-        with self._executor.edition() as edition:
-            for start, outcome in self._run(plan, edition, read_inputs(inputs, self._inputs, rows), rows):
+        with self._executor.snapshot() as snapshot:
+            for start, outcome in self._run(plan, snapshot, read_inputs(inputs, self._inputs, rows), rows):
                 if outcome.failures:
                     row = min(outcome.failures)
                     raise RequestError(msgspec.structs.replace(outcome.failures[row], row=start + row))
                 parts.append(outcome.columns)
                 timings += outcome.ops
                 defaults |= {start + row: tables for row, tables in outcome.defaults.items()}
-            self.models, self.tables = edition.model_versions(plan.models), edition.table_versions(plan.tables)
+            self.models, self.tables = snapshot.model_versions(plan.models), snapshot.table_versions(plan.tables)
         self.timings, self.defaults = timings, defaults
         return {name: concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def _run(self, plan: Plan, edition: Edition, columns: Columns, rows: int) -> Iterator[tuple[int, Outcome]]:
+    def _run(self, plan: Plan, snapshot: Snapshot, columns: Columns, rows: int) -> Iterator[tuple[int, Outcome]]:
         running: deque[tuple[int, Future[Outcome]]] = deque()
         row_bytes = sum(column[0].nbytes for column in columns.values() if isinstance(column, np.ndarray))
         size = min(_BATCH_ROWS, 1 << (_BATCH_BYTES // max(row_bytes, 1) // 2).bit_length())
         for start in range(0, rows, size):
             end = min(start + size, rows)
             batch = {name: between(column, range(start, end)) for name, column in columns.items()}
-            running.append((start, self._executor.submit(self._workflow, batch, end - start, plan, edition)))
+            running.append((start, self._executor.submit(self._workflow, batch, end - start, plan, snapshot)))
             while len(running) > (self._executor.pools[self._workflow].depth if end < rows else 0):
                 first, future = running.popleft()
                 yield first, future.result()

@@ -1,4 +1,4 @@
-"""A large batch, decoded a stretch at a time, so that what parsing makes is used and freed while in the CPU's cache."""
+"""A large batch, decoded a chunk at a time, so that what parsing makes is used and freed while in the CPU's cache."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,10 +7,10 @@ from headrace.schemas.codecs.native.request_decoder import Split
 from headrace.schemas.columns import concatenate
 from headrace.schemas.requests import Messages, Requests
 
-_STRETCH = 1024
+_CHUNK = 1024
 
 
-def decode_in_stretches(decode: Callable[[Messages], Requests], given: Messages, size: int = _STRETCH) -> Requests:
+def decode_in_chunks(decode: Callable[[Messages], Requests], given: Messages, size: int = _CHUNK) -> Requests:
     """Gives what `decode(given)` does."""
     if len(given.values) <= size:
         return decode(given)

@@ -64,7 +64,7 @@ class Loop:
     async def _retry(self, route: Route, batch: AnsweredBatch, turns: list[Turn], pause_s: float) -> AnsweredBatch:
         await asyncio.sleep(pause_s)
         # After a long line of bad requests, only a later one can show that the op works. Its answer is dropped.
-        if any(part.needs_witness for part in batch.parts) and (newest := route.backlog.newest()):
+        if any(part.needs_control_row for part in batch.parts) and (newest := route.backlog.newest()):
             await self._answer(route, newest)
         return await self._answer(route, [turn.run for turn in turns])
 

@@ -29,7 +29,7 @@ from headrace.worker.monitoring.monitor import Monitor
 from headrace.worker.monitoring.otlp_settings import open_spans
 from headrace.worker.monitoring.stalls import Stalls
 from headrace.worker.monitoring.watchdog import Watchdog
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 from headrace.worker.publishing.publisher import Publisher
 from headrace.worker.publishing.timings import TimingsWriter
 
@@ -43,15 +43,15 @@ _MIN_TRANSACTION_TIMEOUT_MS = 10_000
 
 async def serve(
     service: Service,
-    duties: Sequence[Duty],
+    workloads: Sequence[Workload],
     executor: Executor,
     monitor: Monitor,
     watchdog: Watchdog,
     stop: asyncio.Event,
 ) -> None:
-    health, groups = monitor.health, defaultdict[str, list[Duty]](list)
-    for duty in duties:
-        groups[duty.group(service)].append(duty)
+    health, groups = monitor.health, defaultdict[str, list[Workload]](list)
+    for workload in workloads:
+        groups[workload.group(service)].append(workload)
     essential = {service.name} & groups.keys() or set(groups)
     joining = set(essential)
 
@@ -64,14 +64,14 @@ async def serve(
     async def work(group: str) -> None:
         try:
             with proof_of_life() as client_id:
-                routes = [Route(service, duty, executor, worker_name()) for duty in groups[group]]
+                routes = [Route(service, workload, executor, worker_name()) for workload in groups[group]]
                 await _Membership(service, routes, monitor, client_id, lambda: joined(group)).run(stop)
         except Exception as error:
             if group in essential or isinstance(error, DeviceFault):
                 raise
             log.error("a shadow stopped; its primary goes on", group=group, error=_describe(error))
 
-    monitor.metrics.follow(service, duties, executor)
+    monitor.metrics.follow(service, workloads, executor)
     with open_spans(service) as monitor.spans:
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -100,7 +100,7 @@ class _Membership:
     ) -> None:
         self._service, self._routes, self._monitor = service, routes, monitor
         self._client_id, self._joined = client_id, joined
-        self._name = routes[0].duty.group(service)
+        self._name = routes[0].workload.group(service)
         self._has_joined = False
         self._transactional_id: str | None = None
 
@@ -150,7 +150,7 @@ class _Membership:
 
     async def _connect(self, stack: AsyncExitStack) -> Loop:
         service, routes, monitor = self._service, self._routes, self._monitor
-        written = [name for route in routes for name in route.duty.written_topics]
+        written = [name for route in routes for name in route.workload.written_topics]
         async with open_cluster(service) as cluster:
             topics = await cluster.require([*(route.endpoint.topics.requests for route in routes), *written])
             if cluster.embedded and service.file.worker.processes > 1:
@@ -167,7 +167,9 @@ class _Membership:
         commits = Transactions(timings, stalls, writer) if writer.is_transactional else Commits(timings, stalls)
         consumer = GroupConsumer(service, routes, admission, commits, monitor, stalls)
         # A shadow that nobody was running starts from the present.
-        skips_backlog = bool(alone and routes[0].duty.shadow and not routes[0].duty.backfill and not self._has_joined)
+        skips_backlog = bool(
+            alone and routes[0].workload.shadow and not routes[0].workload.backfill and not self._has_joined
+        )
         await stack.enter_async_context(consumer.join(self._client_id, skips_backlog, self._on_join))
         return Loop(consumer, admission, Publisher(writer, topics, timings, commits, monitor), commits, monitor.health)
 

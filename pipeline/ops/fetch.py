@@ -12,7 +12,7 @@ from pydantic import Field, SecretStr
 from yarl import URL
 
 from headrace.pipeline.op import Batch, Op, Types, register, require_type
-from headrace.pipeline.running.control_rows import NoWitness
+from headrace.pipeline.running.control_rows import NoControlRow
 from headrace.pipeline.versions.resources import Resources
 from headrace.schemas.columns import Columns, ColumnType
 from headrace.schemas.errors import Code, RetryLater
@@ -125,7 +125,7 @@ class Fetch(Op[FetchConfig]):
             content = await self._get(url)
         except _Doubtful as problem:
             if not await is_serving(prefix):
-                raise NoWitness(f"{prefix}: {problem.message}") from None
+                raise NoControlRow(f"{prefix}: {problem.message}") from None
             raise
         # A signed address runs out, and would then look like an outage.
         if not url.query_string:

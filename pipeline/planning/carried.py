@@ -17,7 +17,7 @@ from headrace.schemas.service.source import Source, Where
 from headrace.schemas.service.workflow_spec import InputSpec, NodeSpec, WorkflowSpec
 
 
-class Palette:
+class AllowedNodes:
     """The nodes that a pool's requests may wire, each as a task of its own. It is also their `Binder`."""
 
     def __init__(self, nodes: Sequence[tuple[str, str]], plans: Mapping[str, Plan], resources: Resources) -> None:

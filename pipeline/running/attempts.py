@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from headrace.pipeline.engines.engine import DeviceFault, NodeFailed
 from headrace.pipeline.planning.plan import Task
 from headrace.pipeline.planning.plugins import describe
-from headrace.pipeline.running.control_rows import NoWitness, Witnesses
+from headrace.pipeline.running.control_rows import ControlRows, NoControlRow
 from headrace.pipeline.running.forms import FORMS
 from headrace.pipeline.running.steps import OpTimedOut, VersionedStep
 from headrace.schemas.columns import Column, Columns, Indices, concatenate, copy, take, type_of
@@ -24,19 +24,19 @@ _Result: TypeAlias = tuple[Columns | BaseException, dict[int, Failure]]
 
 
 #: One row's columns, and which of a chain's nodes ran on it.
-_Witness: TypeAlias = tuple[Columns, frozenset[str] | None]
+_ControlRow: TypeAlias = tuple[Columns, frozenset[str] | None]
 #: By unit, for all the threads of a pool.
-WitnessBook: TypeAlias = dict[object, Witnesses[_Witness]]
+ControlRowsByUnit: TypeAlias = dict[object, ControlRows[_ControlRow]]
 
 
 class Attempts:
-    """With no `witnesses`, a row that fails alone is always the one at fault."""
+    """With no `control_rows`, a row that fails alone is always the one at fault."""
 
-    def __init__(self, step: VersionedStep, witnesses: Witnesses[_Witness] | None) -> None:
+    def __init__(self, step: VersionedStep, control_rows: ControlRows[_ControlRow] | None) -> None:
         self.step = step
         #: Counts calls of the step, twice each. So it is odd while one is running.
         self.calls = 0
-        self._witnesses = witnesses
+        self._control_rows = control_rows
         self._logged: set[str] = set()
 
     def run(
@@ -73,7 +73,7 @@ class Attempts:
         """If the step raises, run it again without the rows that it rejected, or else on each half."""
         made, rejected = self._call(columns, len(rows), ops, self._task.only)
         if isinstance(made, BaseException) and len(rows) == 1 and not rejected:
-            if self._witnesses and self._any_passes(self._witnesses):
+            if self._control_rows and self._any_passes(self._control_rows):
                 made, rejected = self._call(columns, 1, ops, self._task.only)
             if isinstance(made, BaseException):
                 rejected.setdefault(0, self._blame(made))
@@ -99,7 +99,7 @@ class Attempts:
         except DeviceFault:
             raise
         except RetryLater as error:
-            raise (NoWitness if isinstance(error, NoWitness) else RetryLater)(
+            raise (NoControlRow if isinstance(error, NoControlRow) else RetryLater)(
                 f'node "{self.step.name}": {error}'
             ) from error
         except (Exception, SystemExit) as error:
@@ -108,12 +108,14 @@ class Attempts:
             return error, rejected
         finally:
             self.calls += 1
-        if self._witnesses and len(rejected) < rows:
-            self._witnesses.passed(lambda: (_row(columns, next(at for at in range(rows) if at not in rejected)), only))
+        if self._control_rows and len(rejected) < rows:
+            self._control_rows.passed(
+                lambda: (_row(columns, next(at for at in range(rows) if at not in rejected)), only)
+            )
         return made, rejected
 
-    def _any_passes(self, witnesses: Witnesses[_Witness]) -> bool:
-        controls = witnesses.call(self._count, lambda at: (_row(self._batch, at), self._task.only), self._weight)
+    def _any_passes(self, control_rows: ControlRows[_ControlRow]) -> bool:
+        controls = control_rows.call(self._count, lambda at: (_row(self._batch, at), self._task.only), self._weight)
         calls = (self._call(columns, 1, [], only) for columns, only in controls)
         return any(not (rejected or isinstance(made, BaseException)) for made, rejected in calls)
 
@@ -127,7 +129,7 @@ class Attempts:
     def _log(self, error: BaseException) -> None:
         """The exception's message may quote the request, so only the sender gets that."""
         stack = "".join(traceback.format_tb(error.__traceback__)[1:])
-        if self._witnesses and stack not in self._logged and not isinstance(error, NodeFailed):
+        if self._control_rows and stack not in self._logged and not isinstance(error, NodeFailed):
             self._logged.add(stack)
             log.warning("op raised", extra={"node": self.step.name, "raised": type(error).__name__, "at": stack})
 

@@ -15,12 +15,12 @@ _REFRESH_S = 1
 _NEIGHBOURS = 3
 
 
-class NoWitness(RetryLater):
+class NoControlRow(RetryLater):
     """Nothing passes, so nobody can be blamed yet."""
 
 
-class Witnesses(Generic[Row]):
-    """A row that fails alone is at fault if a witness then passes, and the row fails again after that."""
+class ControlRows(Generic[Row]):
+    """A row that fails alone is at fault if a control row then passes, and the row fails again after that."""
 
     def __init__(self, subject: str, allowance: int = 100) -> None:
         """`allowance` is how many requests may be blamed before any has passed."""
@@ -38,7 +38,7 @@ class Witnesses(Generic[Row]):
     def call(self, rows: int, neighbour: Callable[[int], Row], weight: float = 1) -> Iterator[Row]:
         """Try these until one passes, and then stop. Rows of the batch come last, as an old row may have gone stale.
 
-        Raises `NoWitness` where none passes, unless nothing ever has and few have failed. `weight` is how many
+        Raises `NoControlRow` where none passes, unless nothing ever has and few have failed. `weight` is how many
         requests this failure counts as.
         """
         known = list(self._passed)
@@ -46,7 +46,7 @@ class Witnesses(Generic[Row]):
         self._refresh_at = 0
         yield from map(neighbour, random.sample(range(rows), min(rows, _NEIGHBOURS)) if rows > 1 else ())
         if known:
-            raise NoWitness(f"{self._subject} fails on requests that it passed before")
+            raise NoControlRow(f"{self._subject} fails on requests that it passed before")
         self._failures += weight
         if weight and self._failures > self._allowance:
-            raise NoWitness(f"{self._subject} has failed on every request so far")
+            raise NoControlRow(f"{self._subject} has failed on every request so far")

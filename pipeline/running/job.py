@@ -17,7 +17,7 @@ from headrace.pipeline.running.attempts import Attempts
 from headrace.pipeline.running.outcome import Callers, Outcome
 from headrace.pipeline.running.rows import RowSet
 from headrace.pipeline.running.summaries import summarise
-from headrace.pipeline.versions.snapshot import Edition
+from headrace.pipeline.versions.snapshot import Snapshot
 from headrace.schemas.columns import Column, Columns, Ragged, copy, type_of
 from headrace.schemas.errors import Failure
 from headrace.schemas.timings import OpTiming
@@ -33,9 +33,9 @@ class Ready(NamedTuple):
 
 
 class Job:
-    def __init__(self, plan: Plan, edition: Edition, columns: Columns, rows: int, callers: Callers) -> None:
+    def __init__(self, plan: Plan, snapshot: Snapshot, columns: Columns, rows: int, callers: Callers) -> None:
         self.future: Future[Outcome] = Future()
-        self.edition = edition
+        self.snapshot = snapshot
         self._plan = plan
         self._callers = callers
         self._outcome = Outcome(np.arange(rows), summaries={span.start: {} for span in callers.traced})

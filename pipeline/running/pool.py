@@ -15,13 +15,13 @@ from headrace.pipeline.op_metrics import NodeMetrics, OpMetrics
 from headrace.pipeline.planning.nodes import Node
 from headrace.pipeline.planning.plan import Plan, Task, Unit
 from headrace.pipeline.planning.plugins import describe
-from headrace.pipeline.running.attempts import Attempts, WitnessBook
-from headrace.pipeline.running.control_rows import Witnesses
+from headrace.pipeline.running.attempts import Attempts, ControlRowsByUnit
+from headrace.pipeline.running.control_rows import ControlRows
 from headrace.pipeline.running.job import Job, Ready
 from headrace.pipeline.running.outcome import Callers, Outcome
 from headrace.pipeline.running.steps import VersionedStep
 from headrace.pipeline.versions.resources import Resources
-from headrace.pipeline.versions.snapshot import Edition, Shelf
+from headrace.pipeline.versions.snapshot import Snapshot, Snapshots
 from headrace.schemas.columns import Columns
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Pool:
     A workflow with no branches has one strand, so a batch stays on one thread from start to end.
     """
 
-    def __init__(self, name: str, tasks: Iterable[Task], threads: int, witnesses: bool, metrics: OpMetrics) -> None:
+    def __init__(self, name: str, tasks: Iterable[Task], threads: int, control_rows: bool, metrics: OpMetrics) -> None:
         self._name = name
         self._metrics_of = partial(NodeMetrics, metrics, name)
         self._units: defaultdict[_Strand, list[Unit]] = defaultdict(list)
@@ -75,7 +75,7 @@ class Pool:
         self._queues: dict[_Strand, queue.SimpleQueue[Ready | _Errand | None]] = {
             one: queue.SimpleQueue() for one in self._units
         }
-        self._witnesses: WitnessBook | None = {} if witnesses else None
+        self._control_rows: ControlRowsByUnit | None = {} if control_rows else None
         self._threads: list[threading.Thread] = []
         self._steps: list[Attempts] = []
         #: By thread, the step that it has a task for, and the count of that step's calls as it began.
@@ -93,21 +93,21 @@ class Pool:
                 self._threads[-1].start()
                 ready.result()
 
-    def submit(self, plan: Plan, edition: Edition, columns: Columns, rows: int, callers: Callers) -> Future[Outcome]:
-        job = Job(plan, edition, columns, rows, callers)
-        edition.use(1)
-        job.future.add_done_callback(lambda _: edition.use(-1))
+    def submit(self, plan: Plan, snapshot: Snapshot, columns: Columns, rows: int, callers: Callers) -> Future[Outcome]:
+        job = Job(plan, snapshot, columns, rows, callers)
+        snapshot.use(1)
+        job.future.add_done_callback(lambda _: snapshot.use(-1))
         self._open.add(job.future)
         job.future.add_done_callback(self._open.discard)
         for ready in job.start():
             self._queues[ready.task.strand].put(ready)
         return job.future
 
-    def open_versions(self, new: Edition, old: Edition) -> None:
+    def open_versions(self, new: Snapshot, old: Snapshot) -> None:
         """Set up and warm what only `new` has, a thread at a time, while the others serve."""
         self._on_each_thread(lambda step, _: step.open(new), new, old)
 
-    def close_versions(self, gone: Edition, kept: Edition) -> None:
+    def close_versions(self, gone: Snapshot, kept: Snapshot) -> None:
         def close(step: VersionedStep, unit: Unit) -> None:
             try:
                 step.close(gone.version_of(unit))
@@ -116,8 +116,8 @@ class Pool:
 
         self._on_each_thread(close, gone, kept)
 
-    def _on_each_thread(self, do: Callable[[VersionedStep, Unit], None], one: Edition, other: Edition) -> None:
-        """For the units that differ between two editions."""
+    def _on_each_thread(self, do: Callable[[VersionedStep, Unit], None], one: Snapshot, other: Snapshot) -> None:
+        """For the units that differ between two snapshots."""
         for strand, units in self._units.items():
             if own := [unit for unit in units if one.version_of(unit) is not other.version_of(unit)]:
                 self._queues[strand].put(errand := _Errand(do, own, self._counts[strand]))
@@ -158,7 +158,7 @@ class Pool:
                     if isinstance(item, _Errand):
                         item.visit(steps, self._queues[strand])
                     else:
-                        self._follow(item, strand, steps, resources.shelf)
+                        self._follow(item, strand, steps, resources.snapshots)
                     del item
         except BaseException as error:
             if started.done():
@@ -167,22 +167,24 @@ class Pool:
                 started.set_exception(error)
 
     def _open_step(self, unit: Unit, resources: Resources, stack: ExitStack) -> Attempts:
-        step, book = VersionedStep(unit, resources, self._metrics_of, stack), self._witnesses
-        return Attempts(step, None if book is None else book.setdefault(unit, Witnesses(f'node "{step.name}"')))
+        step, book = VersionedStep(unit, resources, self._metrics_of, stack), self._control_rows
+        return Attempts(step, None if book is None else book.setdefault(unit, ControlRows(f'node "{step.name}"')))
 
-    def _follow(self, first: Ready, strand: _Strand, steps: Mapping[Unit | None, Attempts], shelf: Shelf) -> None:
-        """A job may fail on another thread meanwhile, and its edition must outlast this one's part in it."""
+    def _follow(
+        self, first: Ready, strand: _Strand, steps: Mapping[Unit | None, Attempts], snapshots: Snapshots
+    ) -> None:
+        """A job may fail on another thread meanwhile, and its snapshot must outlast this one's part in it."""
         ready: Ready | None = first
-        edition = shelf.pinned.edition = first.job.edition
-        edition.use(1)
+        snapshot = snapshots.pinned.snapshot = first.job.snapshot
+        snapshot.use(1)
         thread = threading.get_ident()
         while ready:
             step = steps[ready.task.unit]
             self._busy[thread] = step, step.calls
             ready = self._hand_on(strand, ready.job.run(ready, step))
         del self._busy[thread]
-        shelf.pinned.edition = None
-        edition.use(-1)
+        snapshots.pinned.snapshot = None
+        snapshot.use(-1)
 
     def _hand_on(self, strand: _Strand, tasks: list[Ready]) -> Ready | None:
         """Returns one for this thread to go on with."""

@@ -19,7 +19,7 @@ from headrace.pipeline.planning.plugins import describe
 from headrace.pipeline.planning.wiring import MUTATED
 from headrace.pipeline.running.forms import FORMS, as_column
 from headrace.pipeline.versions.resources import Resources
-from headrace.pipeline.versions.snapshot import Edition
+from headrace.pipeline.versions.snapshot import Snapshot
 from headrace.schemas.columns import Column, Columns, ColumnType, type_of
 from headrace.schemas.errors import Failure, HeadraceError
 from headrace.schemas.timings import OpTiming
@@ -56,13 +56,13 @@ class VersionedStep:
         self._unit, self._resources, self._metrics_of = unit, resources, metrics_of
         self._steps: dict[object, tuple[Step, ExitStack]] = {}
         stack.callback(lambda: list(map(self.close, list(self._steps))))
-        self.open(resources.shelf.edition)
+        self.open(resources.snapshots.current)
         #: The one that ran last.
         self.latest: Step | None = None
 
-    def open(self, edition: Edition) -> None:
-        version = edition.version_of(self._unit)
-        with ExitStack() as stack, self._resources.shelf.pinning(edition):
+    def open(self, snapshot: Snapshot) -> None:
+        version = snapshot.version_of(self._unit)
+        with ExitStack() as stack, self._resources.snapshots.pinning(snapshot):
             step = self._open_node(version, stack) if isinstance(version, Node) else ChainStep(version, stack)
             self._steps[version] = step, stack.pop_all()
 
@@ -83,7 +83,7 @@ class VersionedStep:
         ops: list[OpTiming],
         only: frozenset[str] | None,
     ) -> Columns:
-        self.latest = step = self._steps[self._resources.shelf.for_batch().version_of(self._unit)][0]
+        self.latest = step = self._steps[self._resources.snapshots.for_batch().version_of(self._unit)][0]
         return step.run(columns, rows, rejected, ops, only)
 
     def _open_node(self, node: Node, stack: ExitStack) -> Step:

@@ -14,7 +14,7 @@ from headrace.pipeline.engines.onnx_model import OnnxModel
 from headrace.pipeline.tables.store import StoreDown
 from headrace.pipeline.tables.table import Table
 from headrace.pipeline.versions.offers import Offers, number_of
-from headrace.pipeline.versions.snapshot import Choice, Edition, Group, Shelf
+from headrace.pipeline.versions.snapshot import Choice, Group, Snapshot, Snapshots
 from headrace.schemas.errors import ServiceError
 from headrace.schemas.service.service import Service
 
@@ -24,7 +24,7 @@ _MAX_TRIALS = 12
 # Files that are still being copied change within this time.
 _SETTLE_S = 0.2
 
-#: Makes the calling thread's edition ready to serve, or raises. Returns the chains that it would run.
+#: Makes the calling thread's snapshot ready to serve, or raises. Returns the chains that it would run.
 Prepare: TypeAlias = Callable[[], Iterable[Chain]]
 _Offer: TypeAlias = tuple[Group, Choice]
 _LeftOut: TypeAlias = frozenset[_Offer]
@@ -35,12 +35,12 @@ class _Doubtful(ValueError):
 
 
 class Loader:
-    """Models and tables are opened as they are first needed, into the calling thread's edition."""
+    """Models and tables are opened as they are first needed, into the calling thread's snapshot."""
 
     def __init__(self, service: Service, backends: Backends) -> None:
-        self.service, self.backends, self.shelf = service, backends, Shelf()
-        #: Frees what the first edition has and the second lacks, apart from its models and tables.
-        self.on_release: Callable[[Edition, Edition], None] = lambda gone, kept: None
+        self.service, self.backends, self.snapshots = service, backends, Snapshots()
+        #: Frees what the first snapshot has and the second lacks, apart from its models and tables.
+        self.on_release: Callable[[Snapshot, Snapshot], None] = lambda gone, kept: None
         self._stack = ExitStack()
         self._offers = Offers(service, self._stack)
         #: What may be served, best first, as it stood when this load began.
@@ -57,23 +57,23 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
-            for table in reversed(self.shelf.edition.tables.values()):
+            for table in reversed(self.snapshots.current.tables.values()):
                 table.reader.close()
 
     def start(self, prepare: Prepare) -> None:
         """Where the highest versions can't be served, it takes the fewest steps back. Or it raises their error."""
         errors: dict[_LeftOut, Exception] = {}
-        edition = self._step_back(prepare, errors)
-        if not edition and any(isinstance(error, _Doubtful) for error in errors.values()):
+        snapshot = self._step_back(prepare, errors)
+        if not snapshot and any(isinstance(error, _Doubtful) for error in errors.values()):
             self._doubted, errors = set(self.service.file.models), {}
-            edition = self._step_back(prepare, errors)
-        if not edition:
+            snapshot = self._step_back(prepare, errors)
+        if not snapshot:
             raise errors[frozenset()]
-        self.shelf.edition = edition
+        self.snapshots.current = snapshot
 
     def reload(self, prepare: Prepare) -> None:
         """All that is new goes live in one swap. It returns once the old versions are freed."""
-        old = self.shelf.edition
+        old = self.snapshots.current
         self._choices = before = {group: self._from_served(group) for group in old.choices}
         if all(self._usable(group)[0] == served for group, served in old.choices.items()):
             return
@@ -86,8 +86,8 @@ class Loader:
         if not changed or any(choice not in self._from_served(group) for group, choice in changed.items()):
             self._release(new, old)
             return
-        with self.shelf.lock:
-            self.shelf.edition = new
+        with self.snapshots.lock:
+            self.snapshots.current = new
         old.wait_until_unused()
         self._release(old, new)
         for group, choice in changed.items():
@@ -97,36 +97,36 @@ class Loader:
         """Something else that the refused versions depend on has changed."""
         self._refused.clear()
 
-    def need(self, section: str, name: str) -> Edition:
-        """The calling thread's edition, with this model or table in it."""
-        edition, group = self.shelf.for_batch(), self._offers.group_of(section, name)
-        if group not in edition.choices:
+    def need(self, section: str, name: str) -> Snapshot:
+        """The calling thread's snapshot, with this model or table in it."""
+        snapshot, group = self.snapshots.for_batch(), self._offers.group_of(section, name)
+        if group not in snapshot.choices:
             subject = _names(group) if group[1:] else f'{section[:-1]} "{name}"'
             with self.service.source.blame((section, name, "source"), subject):
-                self._open_best(edition, group)
-        return edition
+                self._open_best(snapshot, group)
+        return snapshot
 
-    def _step_back(self, prepare: Prepare, errors: dict[_LeftOut, Exception]) -> Edition | None:
+    def _step_back(self, prepare: Prepare, errors: dict[_LeftOut, Exception]) -> Snapshot | None:
         trials: deque[_LeftOut] = deque([frozenset()])
         while trials and len(errors) < _MAX_TRIALS:
             try:
-                edition = self._try(edition_tried := Edition(), prepare, left_out := trials.popleft())
+                snapshot = self._try(snapshot_tried := Snapshot(), prepare, left_out := trials.popleft())
             except (ServiceError, EngineError, _Doubtful) as error:
                 errors[left_out] = error
-                tried = [one for one in edition_tried.choices.items() if self._usable(one[0])[-1] != one[1]]
+                tried = [one for one in snapshot_tried.choices.items() if self._usable(one[0])[-1] != one[1]]
                 trials += [own for one in tried if (own := left_out | {one}) not in trials]
                 continue
             for offer in left_out:
                 self._refuse(offer, errors.get(left_out - {offer}, errors[frozenset()]))
-            return edition
+            return snapshot
         return None
 
-    def _all_that_load(self, prepare: Prepare) -> Edition:
+    def _all_that_load(self, prepare: Prepare) -> Snapshot:
         """If the best of all don't load together, each group's are tried alone, to find those at fault."""
-        served = self.shelf.edition
+        served = self.snapshots.current
         while True:
             try:
-                return self._try(tried := Edition(), prepare, frozenset())
+                return self._try(tried := Snapshot(), prepare, frozenset())
             except Exception as error:
                 new = [one for one in tried.choices.items() if one[1] != served.choices.get(one[0], one[1])]
                 if not new:
@@ -139,39 +139,39 @@ class Loader:
         """What goes wrong where only this is new."""
         others = frozenset((group, one) for group, own in self._choices.items() for one in own) - {offer}
         try:
-            self._release(self._try(Edition(), prepare, others), self.shelf.edition)
+            self._release(self._try(Snapshot(), prepare, others), self.snapshots.current)
         except Exception as error:
             return error
         return None
 
-    def _try(self, edition: Edition, prepare: Prepare, left_out: _LeftOut) -> Edition:
-        served, self._left_out = self.shelf.edition, left_out
+    def _try(self, snapshot: Snapshot, prepare: Prepare, left_out: _LeftOut) -> Snapshot:
+        served, self._left_out = self.snapshots.current, left_out
         try:
-            with self.shelf.pinning(edition):
+            with self.snapshots.pinning(snapshot):
                 for group in list(served.choices):
-                    self._open_best(edition, group)
-                chains = prepare() if edition.choices != served.choices or not served.choices else ()
-            edition.doubts = {call.model.name: doubt for chain in chains for call, doubt in chain.doubts()}
+                    self._open_best(snapshot, group)
+                chains = prepare() if snapshot.choices != served.choices or not served.choices else ()
+            snapshot.doubts = {call.model.name: doubt for chain in chains for call, doubt in chain.doubts()}
             self._left_out = frozenset()
-            for name in edition.doubts.keys() - served.doubts.keys() - (set() if served.choices else self._doubted):
+            for name in snapshot.doubts.keys() - served.doubts.keys() - (set() if served.choices else self._doubted):
                 if self._usable(self._offers.group_of("models", name))[1:]:
-                    raise _Doubtful(edition.doubts[name])
+                    raise _Doubtful(snapshot.doubts[name])
         except BaseException:
-            self._release(edition, served)
+            self._release(snapshot, served)
             raise
         finally:
             self._left_out = frozenset()
-        return edition
+        return snapshot
 
     def _usable(self, group: Group) -> list[Choice]:
         if group not in self._choices:
             self._choices[group] = self._offers.choices(group)
-        served, left_out = self.shelf.edition.choices.get(group), self._refused | self._left_out
+        served, left_out = self.snapshots.current.choices.get(group), self._refused | self._left_out
         return [one for one in self._choices[group] if one == served or (group, one) not in left_out]
 
     def _from_served(self, group: Group) -> list[Choice]:
         """The choices that are better than the one being served, and then that."""
-        served = self.shelf.edition.choices[group]
+        served = self.snapshots.current.choices[group]
         try:
             found = [served] if served == (None,) else [one for one in self._offers.choices(group) if one != (None,)]
             numbers = [number_of(one[0]) for one in found]
@@ -184,14 +184,14 @@ class Loader:
         end = numbers.index(number) + 1 if (number := number_of(served[0])) in numbers else None
         return [*(one for one in found[:end] if one != served), served]
 
-    def _open_best(self, edition: Edition, group: Group) -> None:
+    def _open_best(self, snapshot: Snapshot, group: Group) -> None:
         """The first choice that opens. If none does, the first one's error."""
         failures: list[tuple[Choice, Exception]] = []
         for choice in self._usable(group):
             try:
-                self._open(edition, group, choice)
+                self._open(snapshot, group, choice)
             except StoreDown as error:
-                if group not in self.shelf.edition.choices:
+                if group not in self.snapshots.current.choices:
                     raise
                 self._cannot_read(group, error)
             except (ValueError, OSError, EngineError) as error:
@@ -202,9 +202,9 @@ class Loader:
                 return
         raise failures[0][1] if failures else ValueError(self._offers.why_none(group))
 
-    def _open(self, edition: Edition, group: Group, choice: Choice) -> None:
+    def _open(self, snapshot: Snapshot, group: Group, choice: Choice) -> None:
         """All of it, or nothing. What is already being served is shared."""
-        served, opened = self.shelf.edition, Edition()
+        served, opened = self.snapshots.current, Snapshot()
         before = served.choices.get(group)
         with ExitStack() as undo:
             for at, ((section, name), version) in enumerate(zip(group, choice, strict=True)):
@@ -218,19 +218,19 @@ class Loader:
                     read = self.backends.read_plan if file.path.suffix == ".plan" else OnnxModel.from_file
                     opened.models[name] = read(name, self.service.file.models[name], file)
             undo.pop_all()
-        # Batches may be reading the edition, where an op asks for a model only as it runs.
-        edition.files, edition.models = edition.files | opened.files, edition.models | opened.models
-        edition.tables, edition.choices = edition.tables | opened.tables, edition.choices | {group: choice}
+        # Batches may be reading the snapshot, where an op asks for a model only as it runs.
+        snapshot.files, snapshot.models = snapshot.files | opened.files, snapshot.models | opened.models
+        snapshot.tables, snapshot.choices = snapshot.tables | opened.tables, snapshot.choices | {group: choice}
 
     def _open_table(self, name: str, version: Hashable, undo: ExitStack) -> Table:
         table = Table(self._offers.store(name).open(version), self.service.file.tables[name].cache_bytes)
         undo.callback(table.reader.close)
-        old, new = (served := self.shelf.edition.tables.get(name)) and served.info, table.info
+        old, new = (served := self.snapshots.current.tables.get(name)) and served.info, table.info
         if old and new and (old.ids, old.width) != (new.ids, new.width):
             raise ValueError(f"it has {new.ids} ids and {new.width} values a row, not {old.ids} ids and {old.width}")
         return table
 
-    def _release(self, gone: Edition, kept: Edition) -> None:
+    def _release(self, gone: Snapshot, kept: Snapshot) -> None:
         """Free all that only `gone` has."""
         for name, table in reversed(gone.tables.items()):
             if table is not kept.tables.get(name):

@@ -14,7 +14,7 @@ from headrace.pipeline.planning.wiring import FromFile, Wiring
 from headrace.pipeline.running.pool import Pool
 from headrace.pipeline.versions.loader import Loader
 from headrace.pipeline.versions.resources import Resources
-from headrace.pipeline.versions.snapshot import Edition
+from headrace.pipeline.versions.snapshot import Snapshot
 from headrace.schemas.columns import ColumnType
 
 
@@ -33,7 +33,7 @@ class Reloader:
         loader.on_release = self._close
 
     def reload(self) -> None:
-        before = self._loader.shelf.edition
+        before = self._loader.snapshots.current
         paths = (source for node in self._served.values() for source in list(node.uses.files) if node.op.is_built_in())
         if (stamps := list(map(self._resources.stamp, paths))) != self._stamps and self._stamps:
             self._loader.reconsider()
@@ -41,7 +41,7 @@ class Reloader:
         try:
             self._loader.reload(self._prepare)
         finally:
-            is_swapped, has_tried = self._loader.shelf.edition is not before, self._tried is not self._served
+            is_swapped, has_tried = self._loader.snapshots.current is not before, self._tried is not self._served
             self._served = self._tried = self._tried if is_swapped else self._served
             if has_tried:
                 gc.collect()
@@ -50,7 +50,7 @@ class Reloader:
                     ctypes.CDLL(None).malloc_trim(0)
 
     def _prepare(self) -> list[Chain]:
-        backends, old, new = self._loader.backends, self._loader.shelf.edition, self._loader.shelf.for_batch()
+        backends, old, new = self._loader.backends, self._loader.snapshots.current, self._loader.snapshots.for_batch()
         for name in old.sessions:
             model, served = new.models[name], old.models[name]
             if model.inputs != served.inputs or not model.outputs.keys() >= served.outputs.keys():
@@ -104,7 +104,7 @@ class Reloader:
         rebuilt.require_right_in_half()
         return rebuilt
 
-    def _close(self, gone: Edition, kept: Edition) -> None:
+    def _close(self, gone: Snapshot, kept: Snapshot) -> None:
         for pool in self._pools:
             pool.close_versions(gone, kept)
 
@@ -133,7 +133,7 @@ class _Rebinder(FromFile):
         return replace(super().bind(node, inputs), uses=before.uses, common=before.common)
 
     def _has_new_model(self, node: Node) -> bool:
-        new, old = self.resources.shelf.for_batch().models, self.resources.shelf.edition.models
+        new, old = self.resources.snapshots.for_batch().models, self.resources.snapshots.current.models
         names = [node.call.model.name] if node.call and node.call.model.version else node.uses.models
         return any(new.get(name) is not old.get(name) for name in names)
 

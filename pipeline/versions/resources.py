@@ -9,7 +9,7 @@ from headrace.pipeline.engines.model import Model
 from headrace.pipeline.op_metrics import NodeMetrics
 from headrace.pipeline.tables.table import Table
 from headrace.pipeline.versions.loader import Loader
-from headrace.pipeline.versions.snapshot import Shelf
+from headrace.pipeline.versions.snapshot import Snapshots
 from headrace.pipeline.versions.sources import File, in_model, locate
 from headrace.schemas.columns import Array
 from headrace.schemas.errors import suggest
@@ -29,12 +29,12 @@ class Uses:
 class TableHandle:
     """Within `process`, it reads the version that the batch started with."""
 
-    _shelf: Shelf
+    _snapshots: Snapshots
     _name: str
 
     @property
     def current(self) -> Table:
-        return self._shelf.for_batch().tables.get(self._name) or self._shelf.edition.tables[self._name]
+        return self._snapshots.for_batch().tables.get(self._name) or self._snapshots.current.tables[self._name]
 
     def get(self, keys: Iterable[str | bytes]) -> list[bytes | None]:
         """Of a plain table, each key's value or None. Raises `RetryLater` if the store is down."""
@@ -50,18 +50,18 @@ class TableHandle:
 class ModelHandle:
     """Within `process`, it runs the version that the batch started with."""
 
-    _shelf: Shelf
+    _snapshots: Snapshots
     _name: str
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """On ONNX Runtime."""
-        session = self._shelf.for_batch().sessions.get(self._name) or self._shelf.edition.sessions[self._name]
+        session = self._snapshots.for_batch().sessions.get(self._name) or self._snapshots.current.sessions[self._name]
         return dict(zip((one.name for one in session.get_outputs()), session.run(None, dict(inputs)), strict=True))
 
 
 class Resources:
     def __init__(self, loader: Loader, uses: Uses | None = None, metrics: NodeMetrics | None = None) -> None:
-        self.service, self.backends, self.shelf = loader.service, loader.backends, loader.shelf
+        self.service, self.backends, self.snapshots = loader.service, loader.backends, loader.snapshots
         #: Only what an op declares in `setup` is exported.
         self.metrics = metrics or NodeMetrics()
         self._loader = loader
@@ -79,7 +79,7 @@ class Resources:
         if named := in_model(source):
             self.loaded_model(named[0])
             self._uses.models.add(named[0])
-            file = self.shelf.for_batch().files[named[0]].in_version(named[1])
+            file = self.snapshots.for_batch().files[named[0]].in_version(named[1])
         else:
             file = locate(source, self.service.source.folder)
         self._uses.files[source] = self.stamp(source)
@@ -88,25 +88,25 @@ class Resources:
     def stamp(self, source: str) -> Hashable:
         """It changes when the file does. None for one that can't change, or is gone."""
         if named := in_model(source):
-            return self.shelf.for_batch().sources.get(named[0])
+            return self.snapshots.for_batch().sources.get(named[0])
         with suppress(OSError):
             found = (self.service.source.folder / source).stat()
             return found.st_ino, found.st_size, found.st_mtime_ns
         return None
 
     def model(self, name: str) -> ModelHandle:
-        with self.shelf.lock:
-            self.shelf.for_batch().sessions[name] = self.backends.cpu.session(self.loaded_model(name))
+        with self.snapshots.lock:
+            self.snapshots.for_batch().sessions[name] = self.backends.cpu.session(self.loaded_model(name))
         self._uses.models.add(name)
-        return ModelHandle(self.shelf, name)
+        return ModelHandle(self.snapshots, name)
 
     def table(self, name: str) -> TableHandle:
         if name not in (specs := self.service.file.tables):
             raise ValueError(f'no table "{name}"; {suggest(name, specs)}')
-        with self.shelf.lock:
+        with self.snapshots.lock:
             self._loader.need("tables", name)
         self._uses.tables.add(name)
-        return TableHandle(self.shelf, name)
+        return TableHandle(self.snapshots, name)
 
     def loaded_model(self, name: str) -> Model:
         if name not in (specs := self.service.file.models):

@@ -1,4 +1,4 @@
-"""One version of every model and table. A batch sees one edition from its start to its end."""
+"""One version of every model and table. A batch sees one snapshot from its start to its end."""
 
 import threading
 import uuid
@@ -21,7 +21,7 @@ Choice: TypeAlias = tuple[Hashable, ...]
 
 
 @dataclass(eq=False)
-class Edition:
+class Snapshot:
     choices: dict[Group, Choice] = field(default_factory=dict)
     models: dict[str, Model] = field(default_factory=dict)
     #: Each model's own.
@@ -67,21 +67,21 @@ class Edition:
             self._changed.wait_for(lambda: not self._users)
 
 
-class Shelf:
-    """Holds the present edition, and knows which one each thread is working on."""
+class Snapshots:
+    """Holds the present snapshot, and knows which one each thread is working on."""
 
     def __init__(self) -> None:
-        self.edition = Edition()
+        self.current = Snapshot()
         self.pinned = threading.local()
         self.lock = threading.RLock()
 
-    def for_batch(self) -> Edition:
-        return getattr(self.pinned, "edition", None) or self.edition
+    def for_batch(self) -> Snapshot:
+        return getattr(self.pinned, "snapshot", None) or self.current
 
     @contextmanager
-    def pinning(self, edition: Edition) -> Iterator[None]:
-        self.pinned.edition = edition
+    def pinning(self, snapshot: Snapshot) -> Iterator[None]:
+        self.pinned.snapshot = snapshot
         try:
             yield
         finally:
-            self.pinned.edition = None
+            self.pinned.snapshot = None

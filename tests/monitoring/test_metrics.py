@@ -12,7 +12,7 @@ from headrace.pipeline.running.executor import Executor
 from headrace.schemas.service.service import Service
 from headrace.worker.commands import table
 from headrace.worker.monitoring.monitor import Monitor
-from headrace.worker.process.workloads import pools_of, select_duties
+from headrace.worker.process.workloads import pools_of, select_workloads
 from tests.monitoring.conftest import HTTP, Scrape
 from tests.resources.test_under_load import LOOKUP
 from tests.support.waiting import wait_until
@@ -108,9 +108,9 @@ def test_a_tables_version_follows_a_reload(write_service, tmp_path):
     file = write_service(LOOKUP, tables={"items": {"source": "items"}})
     np.savez(tmp_path / "rows.npz", ids=[1], vectors=[[0.5]])
     table.load(file, "items", tmp_path / "rows.npz", "float32", None, False, False)
-    duties, metrics = select_duties(service := Service.from_file(file)), Monitor().metrics
-    with Executor(service, pools_of(duties), "onnxruntime") as executor:
-        metrics.follow(service, duties, executor)
+    workloads, metrics = select_workloads(service := Service.from_file(file)), Monitor().metrics
+    with Executor(service, pools_of(workloads), "onnxruntime") as executor:
+        metrics.follow(service, workloads, executor)
         table.load(file, "items", tmp_path / "rows.npz", "float32", None, False, False)
         for expected in ([1, None], [None, 1]):
             labels = [{"table": "items", "version": version} for version in "12"]
@@ -137,8 +137,8 @@ def test_names_that_requests_and_ops_invent_make_few_series(deploy):
 def test_a_worker_that_runs_only_shadows_says_so(write_service, only, role):
     endpoints = {"main": {"workflow": "double", "variants": {"a": {}, "b": {"shadows": "a"}}}}
     service, metrics = Service.from_file(write_service(DOUBLER, OPS, endpoints=endpoints)), Monitor().metrics
-    duties = select_duties(service, only)
-    with Executor(service, pools_of(duties), "onnxruntime") as executor:
-        metrics.follow(service, duties, executor)
+    workloads = select_workloads(service, only)
+    with Executor(service, pools_of(workloads), "onnxruntime") as executor:
+        metrics.follow(service, workloads, executor)
         (info,) = (one for one in metrics.registry.collect() if one.name == "headrace_worker_info")
     assert [one.labels["role"] for one in info.samples] == [role]

@@ -23,7 +23,7 @@ from headrace.worker.reports.summary import summarise
 from headrace.worker.reports.terminal import Fitted, draw
 from headrace.worker.reports.trace import trace_of
 from headrace.worker.reports.watch import Sighting
-from headrace.worker.reports.window import Window
+from headrace.worker.reports.window import Period
 from tests.reports.conftest import SERVICE, VARIANTS
 from tests.reports.records import MS, START, op, timings
 from tests.support.codecs import Echo
@@ -36,7 +36,7 @@ def sighting(*records, lags=None):
     batches = Batches("s", "main", id_bytes=1 << 20)
     for record in records:
         batches.take(SimpleNamespace(**record))
-    return Sighting(ENDPOINT, Window(START - 10_000, START), {}, lags or {}, batches.since(0), batches.skipped)
+    return Sighting(ENDPOINT, Period(START - 10_000, START), {}, lags or {}, batches.since(0), batches.skipped)
 
 
 def test_percentiles_are_over_requests_and_leave_out_batches_that_only_failed():

@@ -187,14 +187,14 @@ def test_a_model_and_its_table_wait_for_each_other(table, write_service, tmp_pat
 
 @pytest.mark.parametrize("table", ["rocksdb"], indirect=True)
 def test_all_that_is_new_goes_live_in_one_swap(table, write_service, tmp_path, monkeypatch):
-    from headrace.pipeline.versions.snapshot import Edition
+    from headrace.pipeline.versions.snapshot import Snapshot
 
-    ranker, swaps, wait = Ranker(table, write_service, tmp_path), [], Edition.wait_until_unused
+    ranker, swaps, wait = Ranker(table, write_service, tmp_path), [], Snapshot.wait_until_unused
     ranker.add_model(1)
     ranker.add_table(1)
     with Pipeline.from_file(ranker.file, "main") as run:
         monkeypatch.setattr(
-            Edition, "wait_until_unused", lambda old: swaps.append(run({"ids": [0]})["y"].item()) or wait(old)
+            Snapshot, "wait_until_unused", lambda old: swaps.append(run({"ids": [0]})["y"].item()) or wait(old)
         )
         ranker.add_model(2)
         ranker.add_table(2)

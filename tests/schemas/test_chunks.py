@@ -1,4 +1,4 @@
-"""A batch that is decoded in stretches gives the results of one that is decoded whole."""
+"""A batch that is decoded in chunks gives the results of one that is decoded whole."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.schemas.chunks import decode_in_stretches
+from headrace.schemas.chunks import decode_in_chunks
 from headrace.schemas.errors import Failure
 from headrace.schemas.requests import Messages
 from tests.support.codecs import Echo
@@ -41,18 +41,18 @@ FORMS = ["json", "msgpack", "no id", "mistyped", "special", "tombstone", "cut", 
 
 @pytest.mark.parametrize("codec", ENDPOINTS)
 @given(st.lists(st.sampled_from(FORMS), min_size=2, max_size=12), st.integers(1, 4))
-def test_where_stretches_end_changes_no_result(codec, forms, size):
+def test_where_chunks_end_changes_no_result(codec, forms, size):
     values = [message(codec, at, form) for at, form in enumerate(forms)]
     refused = {at: Failure("expired", f"number {at}") for at, form in enumerate(forms) if form == "refused"}
     echo = Echo(INPUTS, ENDPOINTS[codec])
-    assert echo(values, refused, stretch=size) == echo(values, refused, stretch=len(values))
+    assert echo(values, refused, chunk=size) == echo(values, refused, chunk=len(values))
 
 
 def test_each_request_keeps_its_own_key_and_reply_topic():
     def decoded(codec, forms, labels=()):
         values = [message(codec, at, form) for at, form in enumerate(forms)]
         decode = Echo(INPUTS, ENDPOINTS[codec]).decoder.decode
-        return decode_in_stretches(decode, Messages(values, list, 0, labels=labels), 2)
+        return decode_in_chunks(decode, Messages(values, list, 0, labels=labels), 2)
 
     assert decoded("native", ["json", "json", "json", "reply", "json"]).reply_to == {3: "replies"}
     assert decoded("oip", ["json"] * 5, [(key, None) for key in "abcde"]).ids == list("abcde")

@@ -3,7 +3,7 @@
 import numpy as np
 import yaml
 
-from headrace.schemas.chunks import decode_in_stretches
+from headrace.schemas.chunks import decode_in_chunks
 from headrace.schemas.codecs.by_name import CODECS
 from headrace.schemas.codecs.native.request_decoder import Split
 from headrace.schemas.codecs.native.results import Answers
@@ -22,10 +22,10 @@ class Echo:
         self.codec = CODECS[endpoint["codec"]](service, service.endpoint("e"), service.endpoint("e").variants[0])
         self.decoder, self._names = self.codec.decoder(service.workflow("w"), ["replies"]), list(inputs)
 
-    def __call__(self, values, refused=None, failing_rows=None, stretch=1024):
+    def __call__(self, values, refused=None, failing_rows=None, chunk=1024):
         given = Messages(values, lambda at: [f"t:0:{one}" for one in at], 0, refused or {})
         try:
-            requests = decode_in_stretches(self.decoder.decode, given, stretch)
+            requests = decode_in_chunks(self.decoder.decode, given, chunk)
         except Split as split:
             found = {at: one for own in split.groups for at, one in zip(own, self(take(values, own)), strict=True)}
             return [found[at] for at in range(len(values))]

@@ -81,7 +81,7 @@ def test_deaths_from_outside_blame_nobody(deploy, tmp_path):
     assert set(service.wire.notes(service.group)) == {'{"deaths":0}'}
 
 
-def start_on_probation(service):
+def start_isolating(service):
     """As after two deaths on the first partition's backlog."""
 
     async def commit():
@@ -96,13 +96,13 @@ def start_on_probation(service):
     return service.start()
 
 
-def test_an_op_that_turns_deadly_pauses_the_worker_also_once_the_witness_has_expired(deploy, tmp_path):
+def test_an_op_that_turns_deadly_pauses_the_worker_also_once_the_control_row_has_expired(deploy, tmp_path):
     until = time.time() + 15
     turning = f'(here / "deadly").touch(); time.sleep(max(0, {until} - time.time()))'
     service = deploy(ops=OPS.replace("lengths = ", f"{turning}\n        lengths = "))
     service.send([1], {"deadline": until * 1000}, partition=0)
     service.send([2, 3], partition=0)
-    worker = start_on_probation(service)
+    worker = start_isolating(service)
     assert "passed before" in worker.wait_for("paused", timeout=120)["because"]
     assert service.times_answered() == Counter([1]) and not service.letters() and worker.stop() == 0
 
@@ -111,7 +111,7 @@ def test_an_op_that_was_always_deadly_costs_three_requests_at_most(deploy, tmp_p
     service = deploy(endpoints={"main": {"workflow": "double", "batch": {"max_rows": 1}}})
     (tmp_path / "deadly").touch()
     service.send(range(6), partition=0)
-    assert "every request so far" in start_on_probation(service).wait_for("paused", timeout=120)["because"]
+    assert "every request so far" in start_isolating(service).wait_for("paused", timeout=120)["because"]
     (tmp_path / "deadly").unlink()
     service.wait_until_done()
     assert len(service.errors()) <= 3 and len(service.answers()) == 6
@@ -121,7 +121,7 @@ def test_a_crash_is_noticed_although_the_op_forked_a_helper(deploy):
     forking = "if (x == -5).any() and not os.fork():\n            time.sleep(300)\n        batch.reject("
     service = deploy(ops=OPS.replace("batch.reject(", forking))
     service.send([1, -5], partition=0)
-    start_on_probation(service)
+    start_isolating(service)
     service.wait_until_done()
     assert service.errors() == {"-5": "poison"}
 

@@ -10,7 +10,7 @@ import numpy as np
 from headrace.schemas.errors import Failure
 from headrace.schemas.requests import Headers
 from headrace.schemas.timings import Timings
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Part:
     held: list[int] = field(default_factory=list)
     waiting: str = ""
     #: The wait would end if some request passed.
-    needs_witness: bool = False
+    needs_control_row: bool = False
 
     @property
     def first_pass(self) -> int | None:
@@ -52,9 +52,9 @@ class AnsweredBatch:
     keys: list[bytes | None]
     headers: list[Headers]
 
-    def __init__(self, duty: Duty, parts: list[Part], count: int, fetched_ns: int) -> None:
+    def __init__(self, workload: Workload, parts: list[Part], count: int, fetched_ns: int) -> None:
         """A request in no part, as a shadow's primary did not serve it, gets no result."""
-        self.duty, self.parts = duty, parts
+        self.workload, self.parts = workload, parts
         #: When its oldest request was fetched.
         self.fetched_ns = fetched_ns
         #: The results that go to another topic than the usual, or with None to none.
@@ -82,7 +82,7 @@ class AnsweredBatch:
         return any(failure.stops_workers for failure in self.failures.values())
 
     def topic_of(self, place: int) -> str | None:
-        return self.diverted.get(place, self.duty.results_topic)
+        return self.diverted.get(place, self.workload.results_topic)
 
     def answered_from(self, start: int, most: int) -> int:
         """How many requests in a row from `start` are not held."""

@@ -11,13 +11,13 @@ import msgspec
 
 from headrace.pipeline.planning.plan import Plan
 from headrace.pipeline.running.executor import Executor
-from headrace.pipeline.versions.snapshot import Edition
+from headrace.pipeline.versions.snapshot import Snapshot
 from headrace.schemas.codecs.codec import Codec, Decoder, Encoder
 from headrace.schemas.codecs.native.carried import MAX_BYTES, CarriedDag
 from headrace.schemas.errors import Failure, ServiceError, suggest
 from headrace.schemas.requests import UNDECODABLE, Label, is_json
 from headrace.schemas.service.choice import Variant
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 _KEPT = 256
 _BREATH_S = 0.01
@@ -40,11 +40,11 @@ _ROUTERS = (msgspec.msgpack.Decoder(_Routed).decode, msgspec.json.Decoder(_Route
 
 
 class Flows:
-    def __init__(self, duty: Duty, variant: Variant, executor: Executor, codec: Codec) -> None:
+    def __init__(self, workload: Workload, variant: Variant, executor: Executor, codec: Codec) -> None:
         self._codec = codec
         self._variant = variant
-        self._reply_topics = duty.reply_topics
-        self._palette = executor.palettes[duty.pool(variant)]
+        self._reply_topics = workload.reply_topics
+        self._allowed_nodes = executor.allowed_nodes[workload.pool(variant)]
         self._named = {name: self._flow(name, executor.plans[name]) for name in variant.workflows}
         self.usual = self._named[variant.workflow]
         self.pruned = lru_cache(_KEPT)(Plan.pruned)
@@ -82,12 +82,12 @@ class Flows:
             groups.setdefault(self._named[name], []).append(at)
         return groups, refused
 
-    def encoder(self, plan: Plan, edition: Edition) -> Encoder:
-        """It names the edition's versions."""
-        if edition.key != self._encoders_for or len(self._encoders) > _KEPT:
-            self._encoders, self._encoders_for = {}, edition.key
+    def encoder(self, plan: Plan, snapshot: Snapshot) -> Encoder:
+        """It names the snapshot's versions."""
+        if snapshot.key != self._encoders_for or len(self._encoders) > _KEPT:
+            self._encoders, self._encoders_for = {}, snapshot.key
         if plan not in self._encoders:
-            versions = edition.model_versions(plan.models), edition.table_versions(plan.tables)
+            versions = snapshot.model_versions(plan.models), snapshot.table_versions(plan.tables)
             self._encoders[plan] = self._codec.encoder(plan.outputs, *versions)
         return self._encoders[plan]
 
@@ -110,7 +110,7 @@ class Flows:
     def _compile(self, canonical: bytes) -> Flow | Failure:
         dag, inputs = msgspec.msgpack.decode(canonical, type=CarriedDag), self.usual.plan.wiring.spec.inputs
         try:
-            return self._flow("(carried)", self._palette.compile(dag, inputs))
+            return self._flow("(carried)", self._allowed_nodes.compile(dag, inputs))
         except ServiceError as error:
             return Failure("bad_request", str(error))
 

@@ -1,4 +1,4 @@
-"""A duty at work: its waiting requests, which variant answers each, and the envelopes of their results."""
+"""A workload at work: its waiting requests, which variant answers each, and the envelopes of their results."""
 
 import asyncio
 import itertools
@@ -26,8 +26,8 @@ from headrace.schemas.service.service_file import Start
 from headrace.worker.answering.batch import AnsweredBatch, Part
 from headrace.worker.answering.variant import Answerer, VariantRunner
 from headrace.worker.batching import Backlog, Run, lengths_of
-from headrace.worker.poison.isolation import Probation
-from headrace.worker.process.workloads import Duty
+from headrace.worker.poison.isolation import Isolator
+from headrace.worker.process.workloads import Workload
 
 log = structlog.get_logger(__name__)
 
@@ -47,22 +47,24 @@ _NAME = itemgetter(0)
 
 
 class Route:
-    def __init__(self, service: Service, duty: Duty, executor: Executor, worker: str) -> None:
-        self.duty = duty
-        self.endpoint = endpoint = duty.endpoint
+    def __init__(self, service: Service, workload: Workload, executor: Executor, worker: str) -> None:
+        self.workload = workload
+        self.endpoint = endpoint = workload.endpoint
         #: How many batches it runs at once.
-        self.threads = max(executor.pools[duty.pool(variant)].depth for variant in duty.running)
-        self.backlog = Backlog(min((one.batch for one in duty.running), key=lambda batch: batch.max_rows), duty.pace)
-        names = [variant.name for variant in duty.variants]
+        self.threads = max(executor.pools[workload.pool(variant)].depth for variant in workload.running)
+        self.backlog = Backlog(
+            min((one.batch for one in workload.running), key=lambda batch: batch.max_rows), workload.pace
+        )
+        names = [variant.name for variant in workload.variants]
         #: By the index of the variant that answers. A shadow serves only what its primary does.
         self.runners = {
-            names.index(one.shadows or one.name): VariantRunner(service, duty, one, executor, worker)
-            for one in duty.running
+            names.index(one.shadows or one.name): VariantRunner(service, workload, one, executor, worker)
+            for one in workload.running
         }
         #: The same, each in a child process.
-        self.isolators = {at: Probation(one, service, duty, executor, worker) for at, one in self.runners.items()}
+        self.isolators = {at: Isolator(one, service, workload, executor, worker) for at, one in self.runners.items()}
         self._codec = next(iter(self.runners.values())).codec
-        self._choice = Choice(endpoint.name, duty.variants)
+        self._choice = Choice(endpoint.name, workload.variants)
         self._kept_headers = _TRACING_HEADERS.union(map(str.lower, endpoint.spec.keep_headers))
         self._batch_ids = map(f"{uuid.uuid4().hex[:12]}-{{}}".format, itertools.count())
         self._topics: Mapping[str, Topic] = {}
@@ -85,7 +87,7 @@ class Route:
     def start_of(self, partition: int) -> Start:
         """All that a partition holds is new if it was made while the worker ran."""
         is_new = partition >= (self._old_partitions or 0)
-        return "earliest" if self.duty.start == "latest" and is_new else self.duty.start
+        return "earliest" if self.workload.start == "latest" and is_new else self.workload.start
 
     def doubt_filter(self) -> None:
         """A misspelt filter would look like a quiet topic. It warns once."""
@@ -100,24 +102,24 @@ class Route:
 
     async def answer(self, runs: Sequence[Run], answerers: Mapping[int, Answerer]) -> AnsweredBatch:
         records = runs[0].records if len(runs) == 1 else list(chain.from_iterable(run.records for run in runs))
-        now_ms = -math.inf if self.duty.backfill else time.time() * 1000
+        now_ms = -math.inf if self.workload.backfill else time.time() * 1000
         raw = Messages([one.value for one in records], partial(_positions, runs), now_ms, self._aged(records))
         raw.labels, raw.fetched_ns = self._codec.labels(records), min(run.fetched_ns for run in runs)
-        if len(self.duty.variants) == 1:
+        if len(self.workload.variants) == 1:
             parts = await answerers[0].run(raw, self._batch_ids)
         else:
             chosen = np.array([index for run in runs for index in self._choose(run)])
             shares = [(one, raw.take(np.flatnonzero(chosen == index))) for index, one in answerers.items()]
             running = (one.run(own, self._batch_ids) for one, own in shares if own.values)
             parts = list(chain.from_iterable(await asyncio.gather(*running)))
-        batch = AnsweredBatch(self.duty, parts, len(records), raw.fetched_ns)
+        batch = AnsweredBatch(self.workload, parts, len(records), raw.fetched_ns)
         kept = _kept([one.headers for one in records], self._kept_headers)
         batch.keys, batch.headers = self._codec.envelopes(records, lambda: batch.ids, kept)
         sizes = lengths_of(batch.results)
         self._learn(batch, runs, int(sizes.sum()))
         # A result repeats at most its request's key and headers, whose names may take four bytes a character.
         bounds = sizes + 4 * np.concatenate([np.diff(run.ends, prepend=0) for run in runs]) + _ENVELOPE_BYTES
-        least = min(self._topics[name].max_message_bytes for name in self.duty.result_topics)
+        least = min(self._topics[name].max_message_bytes for name in self.workload.result_topics)
         for place in np.flatnonzero(bounds > least).tolist():
             self._fit(batch, place, records[place])
         return batch

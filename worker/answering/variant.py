@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headrace.pipeline.planning.plan import Plan
-from headrace.pipeline.running.control_rows import NoWitness, Witnesses
+from headrace.pipeline.running.control_rows import ControlRows, NoControlRow
 from headrace.pipeline.running.executor import Executor
 from headrace.pipeline.running.outcome import Callers, Outcome, rejoin
-from headrace.pipeline.versions.snapshot import Edition
-from headrace.schemas.chunks import decode_in_stretches
+from headrace.pipeline.versions.snapshot import Snapshot
+from headrace.schemas.chunks import decode_in_chunks
 from headrace.schemas.codecs.by_name import CODECS
 from headrace.schemas.codecs.native.request_decoder import Split
 from headrace.schemas.codecs.native.results import Answers
@@ -29,7 +29,7 @@ from headrace.schemas.timings import Timings, stage_timings
 from headrace.worker.answering.batch import Part
 from headrace.worker.answering.flows import Flow, Flows
 from headrace.worker.answering.registry import Registry
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 # A killer may be the only request there is, so a few are blamed although nothing has been seen to pass.
 _ALLOWANCE = 3
@@ -40,16 +40,16 @@ class Answerer(Protocol):
 
 
 class VariantRunner:
-    def __init__(self, service: Service, duty: Duty, variant: Variant, executor: Executor, worker: str) -> None:
+    def __init__(self, service: Service, workload: Workload, variant: Variant, executor: Executor, worker: str) -> None:
         self.variant = variant
-        self.codec = CODECS[duty.endpoint.codec](service, duty.endpoint, variant)
+        self.codec = CODECS[workload.endpoint.codec](service, workload.endpoint, variant)
         #: Requests that have passed, against which one that kills a process is judged.
-        self.witnesses: Witnesses[Messages] = Witnesses(f'the process of variant "{variant.name}"', _ALLOWANCE)
+        self.control_rows: ControlRows[Messages] = ControlRows(f'the process of variant "{variant.name}"', _ALLOWANCE)
         self._registry = self.codec.schemas and Registry(service, self.codec.schemas)
-        self._flows = Flows(duty, variant, executor, self.codec)
+        self._flows = Flows(workload, variant, executor, self.codec)
         self._executor = executor
-        self._pool = duty.pool(variant)
-        self._origin = (service.name, duty.endpoint.name, variant.name)
+        self._pool = workload.pool(variant)
+        self._origin = (service.name, workload.endpoint.name, variant.name)
         self._worker = worker
 
     async def run(self, raw: Messages, batch_ids: Iterator[str]) -> list[Part]:
@@ -69,7 +69,7 @@ class VariantRunner:
 
     def note_passes(self, raw: Messages, parts: list[Part]) -> list[Part]:
         if (place := next((one for part in parts if (one := part.first_pass) is not None), None)) is not None:
-            self.witnesses.passed(lambda: raw.alone(raw.places.index(place)))
+            self.control_rows.passed(lambda: raw.alone(raw.places.index(place)))
         return parts
 
     def hold(self, raw: Messages, reason: RetryLater) -> Part:
@@ -89,7 +89,7 @@ class VariantRunner:
     async def _decode(self, flow: Flow, raw: Messages, batch_ids: Iterator[str]) -> list[Part]:
         queue_ns = time.time_ns() - raw.fetched_ns
         try:
-            requests = decode_in_stretches(flow.decoder.decode, _as_of_now(raw))
+            requests = decode_in_chunks(flow.decoder.decode, _as_of_now(raw))
             return [await self._execute(flow, raw, requests, batch_ids, queue_ns)]
         except Split as split:
             groups = [(flow, places) for places in split.groups]
@@ -101,9 +101,9 @@ class VariantRunner:
         rows, size = len(requests.owners), self.variant.batch.max_rows
         slices = [range(start, min(start + size, rows)) for start in range(0, rows, size)]
         try:
-            with self._executor.edition() as edition:
-                encoder = self._flows.encoder(plan, edition)
-                running = [self._submit(plan, edition, requests, one) for one in slices]
+            with self._executor.snapshot() as snapshot:
+                encoder = self._flows.encoder(plan, snapshot)
+                running = [self._submit(plan, snapshot, requests, one) for one in slices]
             outcomes = await asyncio.gather(*running)
         except RetryLater as error:
             return self._held(raw, requests, error)
@@ -126,13 +126,13 @@ class VariantRunner:
         part.timings = part.timings if served else []
         return part
 
-    def _submit(self, plan: Plan, edition: Edition, requests: Requests, span: range) -> asyncio.Future[Outcome]:
+    def _submit(self, plan: Plan, snapshot: Snapshot, requests: Requests, span: range) -> asyncio.Future[Outcome]:
         """Only a lone request is ever cut. Its summaries are those of its first slice."""
         columns = {name: between(column, span) for name, column in requests.columns.items()}
         traced = [at for at, request in requests.shaped.items() if request.trace and not span.start]
         spans = [range(*requests.owners.searchsorted([at, at + 1])) for at in traced if at not in requests.failures]
         callers = Callers(spans, (len(requests.ids) - requests.rowless) / len(requests.owners))
-        return asyncio.wrap_future(self._executor.submit(self._pool, columns, len(span), plan, edition, callers))
+        return asyncio.wrap_future(self._executor.submit(self._pool, columns, len(span), plan, snapshot, callers))
 
     def _part(self, raw: Messages, requests: Requests) -> Part:
         known = (requests.ids, requests.failures, requests.reply_to, requests.skipped)
@@ -144,7 +144,7 @@ class VariantRunner:
         for at, failure in part.failures.items():
             part.results[at] = self.codec.error(requests, at, failure)
         part.held = sorted(set(every).difference(part.failures, part.skipped, requests.tombstones))
-        part.waiting, part.needs_witness = str(reason), isinstance(reason, NoWitness)
+        part.waiting, part.needs_control_row = str(reason), isinstance(reason, NoControlRow)
         return part
 
 

@@ -26,7 +26,7 @@ from headrace.worker.monitoring.logs import configure_logs
 from headrace.worker.monitoring.monitor import Monitor
 from headrace.worker.monitoring.watchdog import Watchdog
 from headrace.worker.process.embedded_broker import embedded_broker
-from headrace.worker.process.workloads import pools_of, select_duties
+from headrace.worker.process.workloads import pools_of, select_workloads
 from headrace.worker.serve import serve
 
 _QUERIES = ("What should I make for dinner?", "My laptop won't start", "How do stars die?")
@@ -43,7 +43,7 @@ def demo(query: str | None, backend: BackendChoice) -> None:
     with embedded_broker() as address, as_file(_DATA / "service.yaml") as file:
         service = Service.from_file(file).on_brokers(address)
         console.print("Loading all-MiniLM-L6-v2. The first run downloads it (90 MB).")
-        with Executor(service, pools_of(select_duties(service)), backend) as executor:
+        with Executor(service, pools_of(select_workloads(service)), backend) as executor:
             backends = executor.backends
             if backends.default == "tensorrt":
                 console.print(f"Backend: TensorRT on {backends.gpu.device.name}")
@@ -65,12 +65,12 @@ def demo(query: str | None, backend: BackendChoice) -> None:
 
 
 async def _embed(service: Service, executor: Executor, texts: Sequence[str]) -> tuple[Array, float, list[Timings]]:
-    stop, duties, monitor = asyncio.Event(), select_duties(service), Monitor()
+    stop, workloads, monitor = asyncio.Event(), select_workloads(service), Monitor()
     async with AsyncExitStack() as stack:
-        watchdog = stack.enter_context(Watchdog(executor, duties, monitor.health))
+        watchdog = stack.enter_context(Watchdog(executor, workloads, monitor.health))
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         client = await stack.enter_async_context(Client(service))
-        tasks.create_task(serve(service, duties, executor, monitor, watchdog, stop))
+        tasks.create_task(serve(service, workloads, executor, monitor, watchdog, stop))
         # The first answer waits for the worker to join its group.
         first = await client.call("embed", {"text": texts[0]})
         start = time.perf_counter()

@@ -17,7 +17,7 @@ from headrace.worker.reports.batches import Batches
 from headrace.worker.reports.page import ID_BYTES, endpoint_data, render
 from headrace.worker.reports.shadows import compare_shadow
 from headrace.worker.reports.terminal import printable
-from headrace.worker.reports.watch import Scope, choose_endpoints, open_watch
+from headrace.worker.reports.watch import View, choose_endpoints, open_watch
 
 
 def report(
@@ -45,7 +45,7 @@ def report(
         until_ms = max(0, int(read_time(until).timestamp() * 1000)) if until else None
     except ValueError as error:
         raise ServiceError(f"--until: {error}") from None
-    pages = run_on_kafka(_read(service, endpoints, Scope(last * 1000, max_mb << 20, until_ms), ids))
+    pages = run_on_kafka(_read(service, endpoints, View(last * 1000, max_mb << 20, until_ms), ids))
     for page in pages:
         said = [f"{subject}: {sentence}" for subject, sentence in (*page["causes"], *page["comparisons"])]
         print(f"endpoint {page['name']}", *map(printable, [page["coverage"], *page["caveats"], *said]), sep="\n  ")
@@ -57,7 +57,7 @@ def report(
 
 
 async def _read(
-    service: Service, endpoints: Sequence[Endpoint], scope: Scope, ids: Sequence[str]
+    service: Service, endpoints: Sequence[Endpoint], scope: View, ids: Sequence[str]
 ) -> list[dict[str, Any]]:
     pages = []
     async with open_cluster(service) as cluster:

@@ -30,7 +30,7 @@ from headrace.worker.process.progress import Progress
 from headrace.worker.process.reloads import keep_reloading
 from headrace.worker.process.scope import Scope, create_own_topics
 from headrace.worker.process.tuning import tune_for_serving
-from headrace.worker.process.workloads import Duty, pools_of
+from headrace.worker.process.workloads import Workload, pools_of
 from headrace.worker.serve import serve
 
 log = structlog.get_logger(__name__)
@@ -51,7 +51,7 @@ def run(
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if place and scope.max_rate:
         scope = replace(scope, max_rate=scope.max_rate / place.of)
-    service, duties = scope.select(Service.from_file(file))
+    service, workloads = scope.select(Service.from_file(file))
     service, monitor = service.with_worker(gpu=gpu, processes=processes), Monitor()
     # A mistake in the spans' settings should not wait for an engine's build to show.
     span_rate()
@@ -63,12 +63,12 @@ def run(
                 stack.enter_context(serve_http(socket.socket(fileno=place.descriptor), monitor.page))
             elif http:
                 log.info("serving health", port=stack.enter_context(serve_http(listen(http), monitor.page)))
-            executor = stack.enter_context(Executor(service, pools_of(duties), backend, witnesses=True))
-            watchdog = stack.enter_context(Watchdog(executor, duties, monitor.health))
+            executor = stack.enter_context(Executor(service, pools_of(workloads), backend, control_rows=True))
+            watchdog = stack.enter_context(Watchdog(executor, workloads, monitor.health))
             reload = stack.enter_context(keep_reloading(executor, service.file.reload_interval_s))
             tune_for_serving()
-            serving = partial(serve, service, duties, executor, monitor, watchdog)
-            work = partial(_serve, scope, service, duties, serving, monitor.health)
+            serving = partial(serve, service, workloads, executor, monitor, watchdog)
+            work = partial(_serve, scope, service, workloads, serving, monitor.health)
             if not uvloop.run(_until_signalled(work, monitor.health, reload)) and scope.until_end:
                 raise HeadraceError("stopped before the end of the topic; the same command goes on from here")
         except ServiceError:
@@ -90,7 +90,7 @@ def run(
 async def _serve(
     scope: Scope,
     service: Service,
-    duties: list[Duty],
+    workloads: list[Workload],
     serving: Callable[[asyncio.Event], Awaitable[None]],
     health: Health,
     stop: asyncio.Event,
@@ -100,7 +100,7 @@ async def _serve(
         await serving(stop)
         return False
     if scope.backfill:
-        await create_own_topics(service, duties)
+        await create_own_topics(service, workloads)
 
     async def follow(progress: Progress) -> None:
         await progress.until_end()
@@ -110,7 +110,7 @@ async def _serve(
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            following = tasks.create_task(follow(await Progress.begin(service, duties)))
+            following = tasks.create_task(follow(await Progress.begin(service, workloads)))
             await serving(stop)
             following.cancel()
     except ExceptionGroup as errors:

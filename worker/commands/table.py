@@ -16,7 +16,7 @@ from headrace.pipeline.tables.store import Chunk, Store, StoreDown, open_store
 from headrace.pipeline.versions.folders import versions_in
 from headrace.schemas.errors import ServiceError, suggest
 from headrace.schemas.service.service import Service
-from headrace.worker.commands.table_files import Rows, read_table
+from headrace.worker.commands.table_files import TableRows, read_table
 
 
 @contextmanager
@@ -102,7 +102,7 @@ def _live(store: Store) -> format.Info | None:
     return None
 
 
-def _read(source: Path, id_column: str | None, text_ids: bool) -> Iterator[Rows]:
+def _read(source: Path, id_column: str | None, text_ids: bool) -> Iterator[TableRows]:
     try:
         yield from read_table(source, id_column, text_ids)
     except UnicodeError:

@@ -22,7 +22,7 @@ _MAX_CHUNK_ROWS = 50_000
 _INTEGER, _NUMBER = InputSpec(dtype="int64"), InputSpec(dtype="float64")
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     #: `int64`, or text as objects.
     ids: Array
     vectors: Array
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
     done: float
 
 
-def read_table(path: Path, id_column: str | None, text_ids: bool) -> Iterator[Rows]:
+def read_table(path: Path, id_column: str | None, text_ids: bool) -> Iterator[TableRows]:
     match path.suffix.lower():
         case ".npy":
             with path.open("rb") as file:
@@ -78,7 +78,7 @@ class _Stream:
         return np.frombuffer(content, self.dtype).reshape(rows, *self.shape[1:])
 
 
-def _numpy(file: IO[bytes], id_file: IO[bytes] | None) -> Iterator[Rows]:
+def _numpy(file: IO[bytes], id_file: IO[bytes] | None) -> Iterator[TableRows]:
     """With no ids, a vector's id is its row's number."""
     vectors, ids = _Stream(file), id_file and _Stream(id_file)
     if len(vectors.shape) != 2 or vectors.dtype.kind == "U":
@@ -88,12 +88,12 @@ def _numpy(file: IO[bytes], id_file: IO[bytes] | None) -> Iterator[Rows]:
         raise ValueError(f"there are {count:,} vectors, but the ids have the shape {list(ids.shape)}")
     for start in range(0, count, _chunk_rows(width)):
         end = min(start + _chunk_rows(width), count)
-        yield Rows(
+        yield TableRows(
             _ids(ids.read(end - start)) if ids else np.arange(start, end), vectors.read(end - start), end / count
         )
 
 
-def _archive(path: Path, id_name: str) -> Iterator[Rows]:
+def _archive(path: Path, id_name: str) -> Iterator[TableRows]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = {plain_heading(name.removesuffix(".npy")): name for name in archive.namelist()}
@@ -105,7 +105,7 @@ def _archive(path: Path, id_name: str) -> Iterator[Rows]:
         raise ValueError(str(error)) from None
 
 
-def _parquet(path: Path, id_name: str) -> Iterator[Rows]:
+def _parquet(path: Path, id_name: str) -> Iterator[TableRows]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -118,7 +118,7 @@ def _parquet(path: Path, id_name: str) -> Iterator[Rows]:
             parts = [_parquet_values(name, batch[name]) for name in names if name != found[0]]
             done += len(batch)
             ids = _ids(batch[found[0]].to_numpy(zero_copy_only=False))
-            yield Rows(
+            yield TableRows(
                 ids,
                 np.concatenate([np.empty((len(ids), 0), np.float32), *parts], axis=1),
                 done / file.metadata.num_rows,
@@ -136,7 +136,7 @@ def _parquet_values(name: str, column: Any) -> Array:
     return values.reshape(len(column), -1)
 
 
-def _csv(path: Path, id_name: str, text_ids: bool) -> Iterator[Rows]:
+def _csv(path: Path, id_name: str, text_ids: bool) -> Iterator[TableRows]:
     with path.open("rb") as raw, io.TextIOWrapper(raw, "utf-8-sig", newline="") as lines:
         first, dialect, header = find_header(str(path), lines, [id_name])
         place, cells, size = header.index(plain_heading(id_name)), Cells(dialect["delimiter"]), path.stat().st_size
@@ -162,7 +162,9 @@ def _csv(path: Path, id_name: str, text_ids: bool) -> Iterator[Rows]:
             ids, vectors = zip(*chunk, strict=True)
             if len(set(map(len, vectors))) > 1:
                 raise ValueError("its vectors differ in length")
-            yield Rows(np.array(ids, object if text_ids else np.int64), np.array(vectors, float), raw.tell() / size)
+            yield TableRows(
+                np.array(ids, object if text_ids else np.int64), np.array(vectors, float), raw.tell() / size
+            )
 
 
 def _integer(cell: str, cells: Cells) -> int:

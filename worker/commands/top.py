@@ -16,7 +16,7 @@ from headrace.worker.commands.calling import run_on_kafka
 from headrace.worker.reports.batches import Batches
 from headrace.worker.reports.findings import LATENCY
 from headrace.worker.reports.terminal import Fitted, draw
-from headrace.worker.reports.watch import Scope, Watch, choose_endpoints, open_watch
+from headrace.worker.reports.watch import View, Watch, choose_endpoints, open_watch
 
 _BUDGET_BYTES = 256 << 20
 _MOST_BATCHES = 20_000
@@ -28,13 +28,13 @@ def top(file: Path, endpoint: str | None, last: int, interval: float, once: bool
     endpoints, console = choose_endpoints(service, endpoint), Console()
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
-    scope = Scope(last * 1000, _BUDGET_BYTES, most_batches=_MOST_BATCHES, ends_now=True)
+    scope = View(last * 1000, _BUDGET_BYTES, most_batches=_MOST_BATCHES, ends_now=True)
     with suppress(KeyboardInterrupt):
         run_on_kafka(_top(service, endpoints, scope, console, None if once or not console.is_interactive else interval))
 
 
 async def _top(
-    service: Service, endpoints: Sequence[Endpoint], scope: Scope, console: Console, interval: float | None
+    service: Service, endpoints: Sequence[Endpoint], scope: View, console: Console, interval: float | None
 ) -> None:
     async with open_cluster(service) as cluster, AsyncExitStack() as stack:
         watches = [

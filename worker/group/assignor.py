@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import msgspec
 
 from headrace.producers.kafka.types import Partition
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 
 class Offer(msgspec.Struct):
@@ -19,9 +19,9 @@ class Offer(msgspec.Struct):
     others: bool
 
     @classmethod
-    def of(cls, duty: Duty) -> "Offer":
-        own, endpoint = duty.variants[0].partitions, duty.endpoint
-        return cls(endpoint.topics.requests, duty.tag, own or endpoint.tagged_partitions, not own)
+    def of(cls, workload: Workload) -> "Offer":
+        own, endpoint = workload.variants[0].partitions, workload.endpoint
+        return cls(endpoint.topics.requests, workload.tag, own or endpoint.tagged_partitions, not own)
 
     def covers(self, partition: Partition) -> bool:
         return partition[0] == self.topic and (partition[1] in self.partitions) != self.others

@@ -45,10 +45,10 @@ class GroupConsumer:
         monitor: Monitor,
         stalls: Stalls,
     ) -> None:
-        self.name = routes[0].duty.group(service)
+        self.name = routes[0].workload.group(service)
         self._service, self._admission, self._commits = service, admission, commits
         self._monitor, self._stalls = monitor, stalls
-        self._offers = {route: Offer.of(route.duty) for route in routes}
+        self._offers = {route: Offer.of(route.workload) for route in routes}
         #: Each assignment has a new one, which grows as its partitions are claimed.
         self._served: dict[Partition, Route] = {}
         self._deaths: dict[Partition, Deaths] = {}
@@ -274,9 +274,11 @@ class GroupConsumer:
                 async with asyncio.timeout(LATE_S):
                     ends = await self._member.ends(list(self._served)) if self._served else {}
             committed, lags = self._commits.offsets.committed, dict[tuple[str, ...], int]()
-            for one, duty in ((one, route.duty) for one, route in self._served.items() if one in ends):
-                variant = duty.shadow.name if duty.shadow else duty.tag
-                lags[duty.endpoint.name, variant, one.topic, str(one.partition)] = max(ends[one] - committed[one], 0)
+            for one, workload in ((one, route.workload) for one, route in self._served.items() if one in ends):
+                variant = workload.shadow.name if workload.shadow else workload.tag
+                lags[workload.endpoint.name, variant, one.topic, str(one.partition)] = max(
+                    ends[one] - committed[one], 0
+                )
             self._monitor.metrics.set_lags(self.name, lags)
             for route in self._offers:
                 route.doubt_filter()

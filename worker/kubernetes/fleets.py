@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from headrace.schemas.errors import ServiceError
 from headrace.schemas.service.service import Service
-from headrace.worker.process.workloads import Duty, select_duties
+from headrace.worker.process.workloads import Workload, select_workloads
 
 
 @dataclass(frozen=True)
 class Fleet:
     #: The first gives the Deployment its name, which so stays when a canary joins it.
     variants: list[str]
-    partitions: dict[Duty, list[int]]
+    partitions: dict[Workload, list[int]]
 
     @property
     def most_busy(self) -> int:
@@ -22,18 +22,21 @@ class Fleet:
 def fleets_of(service: Service, asked: int | None) -> list[Fleet]:
     """`--variant` chooses a name in every endpoint, and variants that share partitions can't run apart."""
     groups: list[list[str]] = []
-    for duty in select_duties(service):
-        names = [variant.name for variant in duty.running]
+    for workload in select_workloads(service):
+        names = [variant.name for variant in workload.running]
         joined = [group for group in groups if set(group) & set(names)]
         merged = list(dict.fromkeys(name for group in (*joined, names) for name in group))
         groups = [*(group for group in groups if group not in joined), merged]
-    return [Fleet(group, {duty: _own(duty, asked) for duty in select_duties(service, group)}) for group in groups]
+    return [
+        Fleet(group, {workload: _own(workload, asked) for workload in select_workloads(service, group)})
+        for group in groups
+    ]
 
 
-def _own(duty: Duty, asked: int | None) -> list[int]:
-    count = duty.endpoint.partition_count(asked)
-    if partitions := duty.endpoint.partitions_of(duty.variants[0], count):
+def _own(workload: Workload, asked: int | None) -> list[int]:
+    count = workload.endpoint.partition_count(asked)
+    if partitions := workload.endpoint.partitions_of(workload.variants[0], count):
         return partitions
     raise ServiceError(
-        f'tags take all {count} partitions of endpoint "{duty.endpoint.name}", leaving "{duty.tag}" none'
+        f'tags take all {count} partitions of endpoint "{workload.endpoint.name}", leaving "{workload.tag}" none'
     )

@@ -7,7 +7,7 @@ from headrace.worker.kubernetes.fleets import Fleet
 from headrace.worker.kubernetes.objects import Object, Owner
 from headrace.worker.kubernetes.secrecy import HIDDEN
 from headrace.worker.kubernetes.template import BROKERS, Template
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 _VERSION = "keda.sh/v1alpha1"
 _MECHANISMS = {
@@ -76,19 +76,19 @@ class Keda:
             "scaleTargetRef": {"name": name},
             "minReplicaCount": replicas[0],
             "maxReplicaCount": replicas[-1],
-            "triggers": [self._trigger(duty, partitions, lag) for duty, partitions in fleet.partitions.items()],
+            "triggers": [self._trigger(workload, partitions, lag) for workload, partitions in fleet.partitions.items()],
         }
         return self._owner.object(_VERSION, "ScaledObject", name, labels, spec=spec)
 
-    def _trigger(self, duty: Duty, partitions: list[int], lag: int) -> Object:
+    def _trigger(self, workload: Workload, partitions: list[int], lag: int) -> Object:
         metadata = self._connection | {
-            "consumerGroup": duty.group(self._template.service),
-            "topic": duty.endpoint.topics.requests,
+            "consumerGroup": workload.group(self._template.service),
+            "topic": workload.endpoint.topics.requests,
             "lagThreshold": str(lag),
             # Until a first commit, KEDA's earliest counts the whole partition, also what lies before a starting time.
-            "offsetResetPolicy": "earliest" if duty.start == "earliest" else "latest",
+            "offsetResetPolicy": "earliest" if workload.start == "earliest" else "latest",
         }
-        if duty.endpoint.tagged_partitions:
+        if workload.endpoint.tagged_partitions:
             metadata["partitionLimitation"] = spell_partitions(partitions).replace(" ", "")
         login = {"authenticationRef": {"name": self._name}} if self.authentication() else {}
         return {"type": "kafka", "metadata": metadata, **login}

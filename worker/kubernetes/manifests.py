@@ -138,10 +138,10 @@ class Manifests:
             yield f"KEDA is left out, because {self._why_no_keda}"
         if self._keda and not self._settings.partitions:
             for fleet in self._fleets:
-                for duty, partitions in fleet.partitions.items():
-                    if not duty.shadow and not duty.variants[0].partitions:
-                        count = len(partitions) + len(duty.endpoint.tagged_partitions)
-                        topic = duty.endpoint.topics.requests
+                for workload, partitions in fleet.partitions.items():
+                    if not workload.shadow and not workload.variants[0].partitions:
+                        count = len(partitions) + len(workload.endpoint.tagged_partitions)
+                        topic = workload.endpoint.topics.requests
                         yield f"scaling takes {topic} to have {count} partitions; if it differs, pass --partitions"
 
 

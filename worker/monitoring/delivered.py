@@ -9,7 +9,7 @@ from headrace.worker.batching import Run
 
 
 @dataclass
-class Passage:
+class Delivered:
     batch: AnsweredBatch
     run: Run
     #: The run's places in the batch.
@@ -19,7 +19,7 @@ class Passage:
 
     @property
     def endpoint(self) -> str:
-        return self.batch.duty.endpoint.name
+        return self.batch.workload.endpoint.name
 
     def admitted_ns(self, part: Part) -> int:
         """A part that was refused during a pause has no timings, and waited until its answer."""

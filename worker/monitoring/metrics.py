@@ -13,8 +13,8 @@ from headrace.pipeline.running.executor import Executor
 from headrace.schemas.errors import Code
 from headrace.schemas.service.service import Service
 from headrace.schemas.timings import OpTiming, Timings
-from headrace.worker.monitoring.delivered import Passage
-from headrace.worker.process.workloads import Duty
+from headrace.worker.monitoring.delivered import Delivered
+from headrace.worker.process.workloads import Workload
 
 _STEPS = [float(f"{digits}e{power}") for power in range(-5, 4) for digits in (1, 2, 3, 5, 7.5)]
 _OP_SECONDS = partial(Histogram, [step for step in _STEPS if 2e-5 <= step <= 50])
@@ -82,17 +82,19 @@ class Metrics:
         self.registry.register(family := Family(series, f"headrace_{name}", description, labels))
         return family
 
-    def follow(self, service: Service, duties: Sequence[Duty], executor: Executor) -> None:
+    def follow(self, service: Service, workloads: Sequence[Workload], executor: Executor) -> None:
         """Counters start at 0, because Prometheus sees no rise in a series' first sample."""
-        variants = {duty.pool(one): (duty.endpoint.name, one.name) for duty in duties for one in duty.running}
+        variants = {
+            workload.pool(one): (workload.endpoint.name, one.name) for workload in workloads for one in workload.running
+        }
         for variant in variants.values():
             for counter in (self._requests, self._skipped, self._rows, self._cache_hits):
                 counter.labels(*variant)
             for code in get_args(Code):
                 self._errors.labels(*variant, code)
-        for duty in duties:
-            self.lost_requests.labels(duty.endpoint.topics.requests)
-        role = "shadow" if all(duty.shadow for duty in duties) else "primary"
+        for workload in workloads:
+            self.lost_requests.labels(workload.endpoint.topics.requests)
+        role = "shadow" if all(workload.shadow for workload in workloads) else "primary"
         self._info.labels(service.name, executor.backends.default, role).set(1)
         executor.op_metrics.pool_labels = {
             pool: dict(zip(_VARIANT, one, strict=True)) for pool, one in variants.items()
@@ -141,18 +143,18 @@ class Metrics:
             known.add(name)
         return name if name in known else _OTHER
 
-    def delivered(self, passage: Passage) -> None:
-        run, span, stored_ns = passage.run, passage.indices, passage.stored_ns
-        for part in passage.batch.parts:
-            variant, own = (passage.endpoint, part.variant), _among(part.places, span)
+    def delivered(self, delivered: Delivered) -> None:
+        run, span, stored_ns = delivered.run, delivered.indices, delivered.stored_ns
+        for part in delivered.batch.parts:
+            variant, own = (delivered.endpoint, part.variant), _among(part.places, span)
             if skipped := len(_among(part.skipped, own)):
                 self._skipped.labels(*variant).inc(skipped)
             if not (count := len(own) - skipped):
                 continue
             self._requests.labels(*variant).inc(count)
             self._duration.labels(*variant).add(_seconds(stored_ns - run.fetched_ns), count)
-            self._publish.labels(*variant).add(_seconds(stored_ns - passage.answered_ns), count)
-            self._queue.labels(*variant).add(_seconds(passage.admitted_ns(part) - run.fetched_ns), count)
+            self._publish.labels(*variant).add(_seconds(stored_ns - delivered.answered_ns), count)
+            self._queue.labels(*variant).add(_seconds(delivered.admitted_ns(part) - run.fetched_ns), count)
             ages, step = self._age.labels(*variant), -(-count // _AGES_A_RUN)
             for first in range(0, count, step):
                 like_it = min(step, count - first)
@@ -160,8 +162,8 @@ class Metrics:
                 # A record may have no timestamp, which Kafka writes as -1.
                 if (sent_ms := run.records[index - span.start].timestamp) >= 0:
                     ages.add(_seconds(stored_ns - sent_ms * 1_000_000), like_it)
-        for (name, code), count in passage.errors.items():
-            self._errors.labels(passage.endpoint, name, code).inc(count)
+        for (name, code), count in delivered.errors.items():
+            self._errors.labels(delivered.endpoint, name, code).inc(count)
 
     def set_lags(self, group: str, lags: Mapping[tuple[str, ...], int]) -> None:
         """Of all this worker's partitions in one consumer group, by endpoint, variant, topic and partition."""
@@ -176,8 +178,8 @@ class Metrics:
         yield from _gauges("partition_lag", "Offsets past the committed one.", (*_VARIANT, "topic", "partition"), lags)
         if not self._executor:
             return
-        with self._executor.edition() as edition:
-            models, tables = edition.model_versions(edition.models), edition.table_versions(edition.tables)
+        with self._executor.snapshot() as snapshot:
+            models, tables = snapshot.model_versions(snapshot.models), snapshot.table_versions(snapshot.tables)
         for kind, versions in (("model", models), ("table", tables)):
             serving = dict.fromkeys(versions.items(), 1)
             yield from _gauges(f"{kind}_info", f"The version of each {kind} in use.", (kind, "version"), serving)

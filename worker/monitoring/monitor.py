@@ -8,7 +8,7 @@ import structlog
 from prometheus_client import generate_latest
 
 from headrace.pipeline.running.executor import Executor
-from headrace.worker.monitoring.delivered import Passage
+from headrace.worker.monitoring.delivered import Delivered
 from headrace.worker.monitoring.health import Health
 from headrace.worker.monitoring.metrics import Metrics
 from headrace.worker.monitoring.spans import Spans
@@ -33,12 +33,12 @@ class Monitor:
         passes = not self.health.trouble if path == "/healthz" else self.health.status == "serving"
         return HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE, f"{self.health.status}\n".encode()
 
-    def delivered(self, passage: Passage) -> None:
-        for (_, code), count in passage.errors.items():
+    def delivered(self, delivered: Delivered) -> None:
+        for (_, code), count in delivered.errors.items():
             self._failures[code] += count
-        self.metrics.delivered(passage)
+        self.metrics.delivered(delivered)
         if self.spans:
-            self.spans.delivered(passage)
+            self.spans.delivered(delivered)
 
     async def keep_logging_failures(self) -> None:
         while True:

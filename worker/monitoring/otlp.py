@@ -19,7 +19,7 @@ from headrace.schemas.errors import ServiceError
 from headrace.schemas.service.service import Service
 from headrace.schemas.timings import by_node
 from headrace.worker.group.eviction import worker_name
-from headrace.worker.monitoring.delivered import Passage
+from headrace.worker.monitoring.delivered import Delivered
 from headrace.worker.monitoring.spans import Emit
 
 log = structlog.get_logger(__name__)
@@ -54,8 +54,8 @@ def exporting(service: Service) -> Iterator[Emit]:
             log.warning("the collector has not taken the last spans")
 
 
-def _emit(tracer: Tracer, passage: Passage, at: int) -> int:
-    run, batch, index = passage.run, passage.batch, passage.indices[at]
+def _emit(tracer: Tracer, delivered: Delivered, at: int) -> int:
+    run, batch, index = delivered.run, delivered.batch, delivered.indices[at]
     record = run.records[at]
     headers = {name.lower(): value[:_MAX_HEADER_BYTES].decode("latin-1") for name, value in record.headers if value}
     parent = TraceContextTextMapPropagator().extract(headers)
@@ -70,7 +70,7 @@ def _emit(tracer: Tracer, passage: Passage, at: int) -> int:
         "messaging.destination.partition.id": str(run.partition.partition),
         "messaging.kafka.offset": record.offset,
         "messaging.message.id": part.ids[place],
-        "headrace.endpoint": passage.endpoint,
+        "headrace.endpoint": delivered.endpoint,
         "headrace.variant": part.variant,
     }
     if part.timings:
@@ -86,7 +86,7 @@ def _emit(tracer: Tracer, passage: Passage, at: int) -> int:
         request.set_attributes({"error.type": failure.code} | ({"headrace.node": failure.op} if failure.op else {}))
         ops = ops if failure.op else []
     within = set_span_in_context(request)
-    tracer.start_span("queue", within, start_time=run.fetched_ns).end(passage.admitted_ns(part))
+    tracer.start_span("queue", within, start_time=run.fetched_ns).end(delivered.admitted_ns(part))
     for op in ops:
         facts: dict[str, Any] = {"headrace.op": op.op, "headrace.stage": op.stage, "headrace.rows": op.rows}
         facts |= {"headrace.device_ns": op.device_ns} if op.device_ns else {}
@@ -94,6 +94,6 @@ def _emit(tracer: Tracer, passage: Passage, at: int) -> int:
         for tag, when_ns in op.marks.items():
             span.add_event(tag, timestamp=when_ns)
         span.end(op.end_ns)
-    tracer.start_span("publish", within, start_time=passage.answered_ns).end(passage.stored_ns)
-    request.end(passage.stored_ns)
+    tracer.start_span("publish", within, start_time=delivered.answered_ns).end(delivered.stored_ns)
+    request.end(delivered.stored_ns)
     return len(ops) + 3

@@ -13,7 +13,7 @@ import structlog
 
 from headrace.pipeline.running.executor import Executor
 from headrace.worker.monitoring.health import Health
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 log = structlog.get_logger(__name__)
 
@@ -30,9 +30,11 @@ class Watchdog:
     stops every thread alike.
     """
 
-    def __init__(self, executor: Executor, duties: Iterable[Duty], health: Health) -> None:
+    def __init__(self, executor: Executor, workloads: Iterable[Workload], health: Health) -> None:
         self._executor, self._health = executor, health
-        self._timeouts_ms = {duty.pool(variant): variant.op_timeout_ms for duty in duties for variant in duty.running}
+        self._timeouts_ms = {
+            workload.pool(variant): variant.op_timeout_ms for workload in workloads for variant in workload.running
+        }
         self._beats: int | None = None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)

@@ -21,7 +21,7 @@ from headrace.schemas.service.choice import Variant
 from headrace.schemas.service.service import Service
 from headrace.schemas.service.service_file import BackendName
 from headrace.worker.answering.batch import Part
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 log = structlog.get_logger(__name__)
 
@@ -44,7 +44,7 @@ class Brief(msgspec.Struct):
     def of(
         cls,
         service: Service,
-        duty: Duty,
+        workload: Workload,
         variant: Variant,
         backend: BackendName,
         worker: str,
@@ -61,7 +61,9 @@ class Brief(msgspec.Struct):
             "kafka": {},
             "worker": service.file.worker.model_dump() | {"threads": 1},
         }
-        return cls(data, str(service.source.folder), duty.endpoint.name, variant.name, backend, worker, duty.backfill)
+        return cls(
+            data, str(service.source.folder), workload.endpoint.name, variant.name, backend, worker, workload.backfill
+        )
 
 
 #: A batch's id, and then the fields of its `Messages`, with every default id spelt out.

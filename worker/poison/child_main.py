@@ -26,7 +26,7 @@ from headrace.worker.monitoring.logs import configure_logs
 from headrace.worker.monitoring.watchdog import Watchdog
 from headrace.worker.poison.child import Brief, Sent, receive, send
 from headrace.worker.process.orphans import end_with_parent
-from headrace.worker.process.workloads import pools_of, select_duties
+from headrace.worker.process.workloads import pools_of, select_workloads
 
 
 def _pick(ids: list[str], indices: Sequence[int]) -> list[str]:
@@ -37,16 +37,16 @@ async def _serve(channel: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel, limit=1 << 24)
     brief: Brief = await receive(reader, Brief)
     service = Service(brief.service, Source("the service file", Path(brief.folder)))
-    ((duty, variant),) = (
-        (duty, variant)
-        for duty in select_duties(service)
-        for variant in duty.running
-        if (duty.endpoint.name, variant.name) == (brief.endpoint, brief.variant)
+    ((workload, variant),) = (
+        (workload, variant)
+        for workload in select_workloads(service)
+        for variant in workload.running
+        if (workload.endpoint.name, variant.name) == (brief.endpoint, brief.variant)
     )
-    pool = duty.pool(variant)
-    executor = Executor(service, {pool: pools_of([duty])[pool]}, brief.backend, witnesses=True)
-    runner = VariantRunner(service, replace(duty, backfill=brief.backfill), variant, executor, brief.worker)
-    with Watchdog(executor, [duty], Health()):
+    pool = workload.pool(variant)
+    executor = Executor(service, {pool: pools_of([workload])[pool]}, brief.backend, control_rows=True)
+    runner = VariantRunner(service, replace(workload, backfill=brief.backfill), variant, executor, brief.worker)
+    with Watchdog(executor, [workload], Health()):
         await send(writer, None)
         while True:
             batch, values, ids, *rest = await receive(reader, Sent)

@@ -16,7 +16,7 @@ from headrace.schemas.service.service import Service
 from headrace.worker.answering.batch import Part
 from headrace.worker.answering.variant import VariantRunner
 from headrace.worker.poison.child import Brief, Child, Died, NeverStarted
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 log = structlog.get_logger(__name__)
 
@@ -27,12 +27,14 @@ _IDLE_S = 5
 _START_S, _START_FACTOR = 20, 5
 
 
-class Probation:
+class Isolator:
     """Runs requests as its `VariantRunner` would, but survives any of them."""
 
-    def __init__(self, runner: VariantRunner, service: Service, duty: Duty, executor: Executor, worker: str) -> None:
+    def __init__(
+        self, runner: VariantRunner, service: Service, workload: Workload, executor: Executor, worker: str
+    ) -> None:
         self._runner, self._executor, self._timeout_ms = runner, executor, runner.variant.op_timeout_ms
-        self._new_brief = partial(Brief.of, service, duty, runner.variant, executor.backends.default, worker)
+        self._new_brief = partial(Brief.of, service, workload, runner.variant, executor.backends.default, worker)
         self._briefs: dict[bytes, Brief] = {}
         self._child = Child(self._timeout_ms / 1000, _START_S + _START_FACTOR * executor.started_in_s)
         self._turn = asyncio.Lock()
@@ -61,9 +63,9 @@ class Probation:
         if (count := len(raw.values)) > 1:
             cuts = np.array_split(np.arange(count), min(count, _PARTS))
             return [part for cut in cuts for part in await self._narrow(raw.take(cut), whole, batch_ids)]
-        for witness in self._runner.witnesses.call(len(whole.values), whole.alone):
+        for control_row in self._runner.control_rows.call(len(whole.values), whole.alone):
             # It is run only to see that it can be, so its deadline does not matter.
-            parts = await self._try(replace(witness, now_ms=-math.inf), batch_ids)
+            parts = await self._try(replace(control_row, now_ms=-math.inf), batch_ids)
             if not isinstance(parts, Died) and any(part.first_pass is not None for part in parts):
                 break
         if not isinstance(parts := await self._try(raw, batch_ids), Died):
@@ -75,9 +77,9 @@ class Probation:
         return await self._runner.run(replace(raw, refused={0: failure}), batch_ids)
 
     async def _try(self, raw: Messages, batch_ids: Iterator[str]) -> list[Part] | Died:
-        with self._executor.edition() as edition:
-            if edition.key not in self._briefs:
-                versions = {name: one.number for name, one in edition.sources.items()}
-                self._briefs = {edition.key: self._new_brief(versions)}
-        parts = await self._child.run(raw, next(batch_ids), self._briefs[edition.key])
+        with self._executor.snapshot() as snapshot:
+            if snapshot.key not in self._briefs:
+                versions = {name: one.number for name, one in snapshot.sources.items()}
+                self._briefs = {snapshot.key: self._new_brief(versions)}
+        parts = await self._child.run(raw, next(batch_ids), self._briefs[snapshot.key])
         return parts if isinstance(parts, Died) else self._runner.note_passes(raw, parts)

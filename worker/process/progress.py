@@ -14,7 +14,7 @@ from headrace.producers.kafka.errors import KafkaError, Unreachable
 from headrace.producers.kafka.types import Partition
 from headrace.schemas.service.service import Service
 from headrace.worker.group.assignor import Offer
-from headrace.worker.process.workloads import Duty
+from headrace.worker.process.workloads import Workload
 
 log = structlog.get_logger(__name__)
 
@@ -37,18 +37,18 @@ class Progress:
         self._report_at = 0.0
 
     @classmethod
-    async def begin(cls, service: Service, duties: Sequence[Duty]) -> Self:
+    async def begin(cls, service: Service, workloads: Sequence[Workload]) -> Self:
         spans = []
         async with open_cluster(service) as cluster, open_consumer(service) as consumer:
-            topics = await cluster.require(duty.endpoint.topics.requests for duty in duties)
+            topics = await cluster.require(workload.endpoint.topics.requests for workload in workloads)
             every = [one for topic in topics.values() for one in topic.every_partition]
             consumer.assign(every)
-            for duty in duties:
-                if own := list(filter(Offer.of(duty).covers, every)):
-                    starts, ends = await consumer.starts(own, duty.start), await consumer.ends(own)
-                    spans += [_Span(duty.group(service), one, starts[one], ends[one]) for one in own]
+            for workload in workloads:
+                if own := list(filter(Offer.of(workload).covers, every)):
+                    starts, ends = await consumer.starts(own, workload.start), await consumer.ends(own)
+                    spans += [_Span(workload.group(service), one, starts[one], ends[one]) for one in own]
             offsets = await _committed(cluster, spans)
-        if duties[0].backfill and max(offsets, default=-1) >= 0:
+        if workloads[0].backfill and max(offsets, default=-1) >= 0:
             log.warning("the group has run before, so it goes on from its offsets; progress counts what is left")
         spans = [one._replace(start=at) if at >= 0 else one for one, at in zip(spans, offsets, strict=True)]
         return cls(service, spans)

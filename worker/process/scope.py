@@ -11,7 +11,7 @@ from headrace.schemas.errors import ServiceError
 from headrace.schemas.service.service import Service
 from headrace.schemas.service.service_file import check_topic, read_start
 from headrace.worker.batching import Pace
-from headrace.worker.process.workloads import Duty, select_duties
+from headrace.worker.process.workloads import Workload, select_workloads
 
 log = structlog.get_logger(__name__)
 
@@ -45,7 +45,7 @@ class Backfill:
     def applied(self, service: Service, name: str) -> Service:
         """With only this endpoint. It writes no timings, and no request is too old for it."""
         endpoint = service.endpoint(name)
-        if self.group in {duty.group(service) for duty in select_duties(service)}:
+        if self.group in {workload.group(service) for workload in select_workloads(service)}:
             raise ServiceError(f'"{self.group}" is a group of the live service; give --group another name')
         taken = {topic for one in service.endpoints.values() for topic in one.all_topics} - {endpoint.topics.results}
         if self.results in taken:
@@ -67,23 +67,25 @@ class Scope:
     max_rate: float | None = None
     until_end: bool = False
 
-    def select(self, service: Service) -> tuple[Service, list[Duty]]:
-        duties, backfill = select_duties(service, self.variants, self.endpoint), self.backfill
+    def select(self, service: Service) -> tuple[Service, list[Workload]]:
+        workloads, backfill = select_workloads(service, self.variants, self.endpoint), self.backfill
         if backfill:
-            if len(names := {duty.endpoint.name for duty in duties}) > 1:
+            if len(names := {workload.endpoint.name for workload in workloads}) > 1:
                 raise ServiceError(f"a backfill takes one --endpoint; choose from {', '.join(sorted(names))}")
             service = backfill.applied(service, names.pop())
-            duties = [one for one in select_duties(service, self.variants) if self.variants or not one.shadow]
-            if len(duties) > 1 and any(duty.shadow for duty in duties):
+            workloads = [one for one in select_workloads(service, self.variants) if self.variants or not one.shadow]
+            if len(workloads) > 1 and any(workload.shadow for workload in workloads):
                 raise ServiceError("a backfill runs a shadow alone; give one --variant")
         pace = Pace(self.max_rate, time.time_ns) if self.max_rate else None
-        return service, [replace(duty, backfill=backfill.group if backfill else None, pace=pace) for duty in duties]
+        return service, [
+            replace(workload, backfill=backfill.group if backfill else None, pace=pace) for workload in workloads
+        ]
 
 
-async def create_own_topics(service: Service, duties: Sequence[Duty]) -> None:
+async def create_own_topics(service: Service, workloads: Sequence[Workload]) -> None:
     async with open_cluster(service) as cluster:
-        (requests,) = (await cluster.require([duties[0].endpoint.topics.requests])).values()
-        wanted = {name for duty in duties for name in duty.written_topics}
+        (requests,) = (await cluster.require([workloads[0].endpoint.topics.requests])).values()
+        wanted = {name for workload in workloads for name in workload.written_topics}
         if missing := sorted(wanted - (await cluster.describe(wanted)).keys()):
             await cluster.create_topics(missing, requests.partitions, None)
             log.info("created topics", topics=missing)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from headrace.pipeline.running.executor import Repertoire
+from headrace.pipeline.running.executor import PoolSpec
 from headrace.schemas.errors import ServiceError, suggest
 from headrace.schemas.service.choice import Variant
 from headrace.schemas.service.endpoints import Endpoint
@@ -13,7 +13,7 @@ from headrace.worker.batching import Pace
 
 
 @dataclass(frozen=True, eq=False)
-class Duty:
+class Workload:
     """Some of an endpoint's partitions: one variant's own, or the untagged ones, which several may share."""
 
     endpoint: Endpoint
@@ -23,7 +23,7 @@ class Duty:
     shadow: Variant | None = None
     #: The consumer group, where this is a backfill.
     backfill: str | None = None
-    #: Shared by the duties of a process that is held to a rate.
+    #: Shared by the workloads of a process that is held to a rate.
     pace: Pace | None = None
 
     @property
@@ -66,7 +66,7 @@ class Duty:
         return f"{self.endpoint.name}.{variant.name}"
 
 
-def select_duties(service: Service, only: Collection[str] = (), endpoint_name: str | None = None) -> list[Duty]:
+def select_workloads(service: Service, only: Collection[str] = (), endpoint_name: str | None = None) -> list[Workload]:
     """For the named variants, or for all, of one endpoint or of every one."""
     if not service.endpoints:
         raise service.source.error((), "the service has no endpoints to serve")
@@ -74,17 +74,19 @@ def select_duties(service: Service, only: Collection[str] = (), endpoint_name: s
     known = {one.name for endpoint in endpoints for one in (*endpoint.variants, *endpoint.shadows)}
     for name in set(only) - known:
         raise ServiceError(f'no variant "{name}"; {suggest(name, known)}')
-    wanted, duties = set(only) or known, []
+    wanted, workloads = set(only) or known, []
     for endpoint in endpoints:
         tags = {one.name: (one,) if one.partitions else endpoint.untagged for one in endpoint.variants}
         for variants in dict.fromkeys(tags[name] for name in tags if name in wanted):
             if left := [one.name for one in variants if one.name not in wanted]:
                 names = " and ".join(one.name for one in variants)
                 raise ServiceError(f"{names} share partitions, so they run together; add --variant {left[0]}")
-            duties.append(Duty(endpoint, variants))
-        duties += [Duty(endpoint, tags[str(one.shadows)], one) for one in endpoint.shadows if one.name in wanted]
-    return duties
+            workloads.append(Workload(endpoint, variants))
+        workloads += [Workload(endpoint, tags[str(one.shadows)], one) for one in endpoint.shadows if one.name in wanted]
+    return workloads
 
 
-def pools_of(duties: Collection[Duty]) -> dict[str, Repertoire]:
-    return {duty.pool(one): Repertoire(one.workflows, one.nodes) for duty in duties for one in duty.running}
+def pools_of(workloads: Collection[Workload]) -> dict[str, PoolSpec]:
+    return {
+        workload.pool(one): PoolSpec(one.workflows, one.nodes) for workload in workloads for one in workload.running
+    }

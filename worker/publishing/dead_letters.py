@@ -27,8 +27,8 @@ def letters_for(
     batch: AnsweredBatch, partition: Partition, failed: Mapping[int, Record]
 ) -> tuple[MessageColumns, Callable[[int], Iterator[Message]]]:
     """For the requests at these places in the batch. Also gives shorter forms of a letter, in case it is too large."""
-    spec, records = batch.duty.endpoint.spec, failed.values()
-    tags = (tag for variant in batch.duty.variants for tag in variant.match)
+    spec, records = batch.workload.endpoint.spec, failed.values()
+    tags = (tag for variant in batch.workload.variants for tag in variant.match)
     kept, is_private = {name.lower() for name in (*spec.keep_headers, *tags)}, spec.dead_letters == "position"
     causes = [_cause(batch, partition, place, record, is_private) for place, record in failed.items()]
     letters: list[Message] = [

@@ -13,7 +13,7 @@ from headrace.producers.kafka.writer import Writer
 from headrace.worker.answering.batch import AnsweredBatch
 from headrace.worker.batching import Run
 from headrace.worker.group.commits import Commits
-from headrace.worker.monitoring.delivered import Passage
+from headrace.worker.monitoring.delivered import Delivered
 from headrace.worker.monitoring.monitor import Monitor
 from headrace.worker.publishing.dead_letters import letters_for
 from headrace.worker.publishing.timings import TimingsWriter
@@ -54,7 +54,7 @@ class Publisher:
         """Each run up to its first request that is held for a retry. Returns the turns that have some left."""
         starts, answered_ns = accumulate((len(turn.run.records) for turn in turns), initial=0), time.time_ns()
         ran = [timings for part in batch.parts for timings in part.timings]
-        for timings in ran if (topic := batch.duty.endpoint.topics.timings) else ():
+        for timings in ran if (topic := batch.workload.endpoint.topics.timings) else ():
             self._timings.keep(str(topic), timings)
         async with asyncio.TaskGroup() as tasks:
             for turn, start in zip(turns, starts, strict=False):
@@ -78,7 +78,7 @@ class Publisher:
                 turn.end(published=True)
             await asyncio.gather(*acknowledgements)
             self._commits.offsets.acknowledge(run.partition, run.end_offset)
-        self._monitor.delivered(Passage(batch, run, span, answered_ns, time.time_ns()))
+        self._monitor.delivered(Delivered(batch, run, span, answered_ns, time.time_ns()))
 
     async def _write(self, batch: AnsweredBatch, run: Run, span: range) -> list[Awaitable[Any]]:
         """Returns once all is queued in order, with the broker's acknowledgements to await."""
@@ -86,16 +86,16 @@ class Publisher:
         for name, messages in _by_topic(batch, span).items():
             sent += await self._writer.write(self._topics[name], number, messages)
         failed = sorted(at for at, failure in batch.failures.items() if at in span and failure.code != "expired")
-        if failed and not batch.duty.shadow:
+        if failed and not batch.workload.shadow:
             letters, smaller = letters_for(batch, run.partition, {at: run.records[at - span.start] for at in failed})
             sent += await self._writer.write(
-                self._topics[batch.duty.endpoint.topics.dead_letters], number, letters, smaller
+                self._topics[batch.workload.endpoint.topics.dead_letters], number, letters, smaller
             )
         return sent
 
 
 def _by_topic(batch: AnsweredBatch, span: range) -> dict[str, MessageColumns]:
-    keys, values, headers, usual = batch.keys, batch.results, batch.headers, batch.duty.results_topic
+    keys, values, headers, usual = batch.keys, batch.results, batch.headers, batch.workload.results_topic
     if not batch.diverted:
         whole = slice(span.start, span.stop)
         return {usual: (keys[whole], values[whole], headers[whole])}

@@ -19,7 +19,7 @@ Outputs: TypeAlias = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
-class Reader:
+class ResultReader:
     """Both functions raise one of `UNREADABLE` for a message that is no result."""
 
     identify: Callable[[bytes], str]
@@ -77,8 +77,8 @@ def _plain(output: Any) -> Any:
     return output
 
 
-def reader_for(spec: EndpointSpec) -> Reader:
+def reader_for(spec: EndpointSpec) -> ResultReader:
     if spec.codec == "record":
         added = spec.inference_field
-        return Reader(partial(_kept_fields, added), partial(_record_outputs, added), has_ids=False)
-    return Reader(_id, _oip_outputs if spec.codec == "oip" else _native_outputs)
+        return ResultReader(partial(_kept_fields, added), partial(_record_outputs, added), has_ids=False)
+    return ResultReader(_id, _oip_outputs if spec.codec == "oip" else _native_outputs)

@@ -22,7 +22,7 @@ _decode_ids = msgspec.msgpack.Decoder(list[str]).decode
 
 
 @dataclass(slots=True)
-class Batch:
+class TimedBatch:
     name: str
     variant: str
     workflow: str
@@ -72,7 +72,7 @@ class Batches:
         self._origin = (service, endpoint)
         self._id_bytes = id_bytes
         self._sought = {one: one.encode(errors="replace") for one in sought}
-        self._by_name: dict[str, Batch] = {}
+        self._by_name: dict[str, TimedBatch] = {}
         #: The records that were left out, by reason.
         self.skipped: Counter[str] = Counter()
 
@@ -87,7 +87,7 @@ class Batches:
         if (batch := self._by_name.get(record.batch)) is None:
             origin = (record.batch, record.variant, record.workflow, record.worker, kafka_record.timestamp)
             sizes = (max(0, record.rows), max(0, record.cache_hits), max(0, record.queue_ns))
-            batch = self._by_name[record.batch] = Batch(*origin, *sizes)
+            batch = self._by_name[record.batch] = TimedBatch(*origin, *sizes)
         if (digest := hash(kafka_record.value)) in batch.record_hashes:
             return self._skip("repeated")
         batch.record_hashes += (digest,)
@@ -98,7 +98,7 @@ class Batches:
         self._keep_ids(batch, packed)
         return True
 
-    def since(self, start_ms: int, most: int | None = None) -> list[Batch]:
+    def since(self, start_ms: int, most: int | None = None) -> list[TimedBatch]:
         """Oldest first. The older ones, and those beyond the newest `most`, are forgotten."""
         kept = sorted(
             (one for one in self._by_name.values() if one.written_ms >= start_ms), key=attrgetter("written_ms")
@@ -113,7 +113,7 @@ class Batches:
         self.skipped[reason] += 1
         return False
 
-    def _keep_ids(self, batch: Batch, packed: bytes) -> None:
+    def _keep_ids(self, batch: TimedBatch, packed: bytes) -> None:
         likely = {one for one, encoded in self._sought.items() if encoded in packed}
         found = sorted(likely.intersection(_unpack(packed))) if likely else []
         batch.sought |= bool(found)
@@ -140,15 +140,15 @@ def _unpack(packed: bytes) -> list[str]:
         return []
 
 
-def _join_cut_requests(batches: Iterable[Batch]) -> list[Batch]:
+def _join_cut_requests(batches: Iterable[TimedBatch]) -> list[TimedBatch]:
     """A request that was cut across batches is listed alone in each, with the same wait to the nanosecond."""
-    groups: defaultdict[object, list[Batch]] = defaultdict(list)
+    groups: defaultdict[object, list[TimedBatch]] = defaultdict(list)
     for one in batches:
         groups[(one.worker, one.variant, one.queue_ns, one.ids_hash) if one.requests == 1 else one.name].append(one)
     return [group[0] if len(group) == 1 else _as_one(group) for group in groups.values()]
 
 
-def _as_one(slices: list[Batch]) -> Batch:
+def _as_one(slices: list[TimedBatch]) -> TimedBatch:
     """Named for the last, as the result is."""
     whole = replace(
         max(slices, key=lambda one: (len(one.name), one.name)),

@@ -15,7 +15,7 @@ from headrace.pipeline.planning.dag import REQUEST, Dag
 from headrace.pipeline.planning.drawing import Sketch
 from headrace.schemas.service.service import Service
 from headrace.worker.reports import findings
-from headrace.worker.reports.batches import Batch
+from headrace.worker.reports.batches import TimedBatch
 from headrace.worker.reports.differences import Differences
 from headrace.worker.reports.summary import VariantSummary, grouped, summarise, traffic_of
 from headrace.worker.reports.trace import trace_of
@@ -66,7 +66,7 @@ def render(service: Service, endpoints: Sequence[dict[str, Any]]) -> str:
     return re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], (assets / "page.html").read_text("utf-8"))
 
 
-def _drawn(batches: Sequence[Batch], slowest: Sequence[Batch]) -> list[Batch]:
+def _drawn(batches: Sequence[TimedBatch], slowest: Sequence[TimedBatch]) -> list[TimedBatch]:
     """Those that were asked for, the slowest, and then the newest that fit."""
     chosen = {one.name: one for one in slowest}
     for candidates in (filter(attrgetter("sought"), reversed(batches)), reversed(batches)):
@@ -78,7 +78,7 @@ def _drawn(batches: Sequence[Batch], slowest: Sequence[Batch]) -> list[Batch]:
     return sorted(chosen.values(), key=attrgetter("start_ns"))
 
 
-def _batch(batch: Batch) -> dict[str, Any]:
+def _batch(batch: TimedBatch) -> dict[str, Any]:
     facts = ("name", "variant", "worker", "written_ms", "requests", "rows", "queue_ns", "run_ns")
     return {name: getattr(batch, name) for name in facts} | {"ids": batch.ids()}
 
@@ -97,7 +97,7 @@ def _graphs(service: Service, variant: VariantSummary) -> Iterator[dict[str, Any
             yield graph | {"stages": [[(one.name, one.name, one.op) for one in own] for own in by_stage], "edges": None}
 
 
-def _histograms(served: dict[str, list[Batch]], measure: str) -> dict[str, Any]:
+def _histograms(served: dict[str, list[TimedBatch]], measure: str) -> dict[str, Any]:
     """Requests by the logarithm of their time, in bins that the variants share. Under 1 µs counts as 1 µs."""
     logs = {name: np.log10([float(max(getattr(one, measure), 1000)) for one in own]) for name, own in served.items()}
     span = min(one.min() for one in logs.values()) - 0.1, max(one.max() for one in logs.values()) + 0.1
@@ -108,7 +108,7 @@ def _histograms(served: dict[str, list[Batch]], measure: str) -> dict[str, Any]:
     return {"low": float(span[0]), "high": float(span[1]), "counts": counts}
 
 
-def _moments(seen: Sighting, batches: Sequence[Batch]) -> list[tuple[float, float | None]]:
+def _moments(seen: Sighting, batches: Sequence[TimedBatch]) -> list[tuple[float, float | None]]:
     """The rate and the p99 in each of some equal parts of the window."""
     window, count = seen.window, min(_MOMENTS, max(1, len(seen.batches) // 10))
     parts = grouped(batches, lambda one: min(count - 1, int((one.written_ms - window.start_ms) * count / window.ms)))

@@ -11,7 +11,7 @@ from headrace.producers.kafka.types import Topic
 from headrace.schemas.codecs.native.results import UNREADABLE
 from headrace.schemas.service.choice import Variant
 from headrace.schemas.service.service import Service
-from headrace.worker.reports.answers import Outputs, Reader, reader_for
+from headrace.worker.reports.answers import Outputs, ResultReader, reader_for
 from headrace.worker.reports.differences import Differences
 from headrace.worker.reports.watch import Sighting
 
@@ -59,14 +59,14 @@ def _skips(counts: Mapping[int, int], topic: Topic) -> Counter[int]:
     return skips
 
 
-def _identify(reader: Reader, record: Any) -> tuple[bytes | None, str] | None:
+def _identify(reader: ResultReader, record: Any) -> tuple[bytes | None, str] | None:
     try:
         return record.key, reader.identify(record.value)
     except UNREADABLE:
         return None
 
 
-async def _sample(tail: Tail, reader: Reader, start_ms: int) -> tuple[Found, set[int], bool]:
+async def _sample(tail: Tail, reader: ResultReader, start_ms: int) -> tuple[Found, set[int], bool]:
     """With the partitions that it came from, and whether any result could not be read."""
     found: Found = defaultdict(list)
     finished: set[int] = set()
@@ -87,7 +87,7 @@ async def _sample(tail: Tail, reader: Reader, start_ms: int) -> tuple[Found, set
     return dict(found), numbers, unreadable
 
 
-async def _search(tail: Tail, reader: Reader, sample: Found, numbers: set[int]) -> Found:
+async def _search(tail: Tail, reader: ResultReader, sample: Found, numbers: set[int]) -> Found:
     found: Found = defaultdict(list)
     budget = _SEARCH_BYTES
     while len(found) < len(sample) and budget > 0 and (left := numbers.intersection(tail.unread)):
@@ -100,7 +100,7 @@ async def _search(tail: Tail, reader: Reader, sample: Found, numbers: set[int]) 
     return dict(found)
 
 
-def _pairs(reader: Reader, sample: Found, answers: Found, topic: str) -> Iterator[tuple[str, Outputs, Outputs]]:
+def _pairs(reader: ResultReader, sample: Found, answers: Found, topic: str) -> Iterator[tuple[str, Outputs, Outputs]]:
     for key, others in answers.items():
         if len(others) == len(sample[key]) == 1:
             (_, own), (number, other) = sample[key][0], others[0]
@@ -109,7 +109,7 @@ def _pairs(reader: Reader, sample: Found, answers: Found, topic: str) -> Iterato
                 yield name, reader.outputs(own.value), reader.outputs(other.value)
 
 
-def _obstacle(differences: Differences, reader: Reader, unreadable: bool) -> str:
+def _obstacle(differences: Differences, reader: ResultReader, unreadable: bool) -> str:
     if not differences.sampled:
         if unreadable:
             return "Its results are not JSON or msgpack with an id or kept fields, so they can't be paired."

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from headrace.schemas.timings import OpTiming
-from headrace.worker.reports.batches import Batch
+from headrace.worker.reports.batches import TimedBatch
 from headrace.worker.reports.watch import Sighting
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Spread:
 
 
 @dataclass
-class Node:
+class NodeFigures:
     workflow: str
     name: str
     op: str
@@ -73,7 +73,7 @@ class VariantSummary:
     lag: int | None
     #: By code. A shadow writes no dead letters, so it has None.
     failures: dict[str, int] | None
-    nodes: list[Node]
+    nodes: list[NodeFigures]
     workers: list[Traffic]
 
     @property
@@ -111,7 +111,7 @@ def summarise(seen: Sighting) -> list[VariantSummary]:
     return summaries
 
 
-def traffic_of(name: str, batches: Sequence[Batch], seconds: float) -> Traffic:
+def traffic_of(name: str, batches: Sequence[TimedBatch], seconds: float) -> Traffic:
     requests, rows, hits = (sum(map(attrgetter(size), batches)) for size in ("requests", "rows", "cache_hits"))
     traffic = Traffic(name, requests, rows, len(batches), hits, requests / seconds)
     if served := [one for one in batches if one.was_served]:
@@ -123,12 +123,12 @@ def traffic_of(name: str, batches: Sequence[Batch], seconds: float) -> Traffic:
     return traffic
 
 
-def _nodes(batches: Iterable[Batch]) -> list[Node]:
-    nodes: dict[tuple[str, str], tuple[Node, list[int], list[int]]] = {}
+def _nodes(batches: Iterable[TimedBatch]) -> list[NodeFigures]:
+    nodes: dict[tuple[str, str], tuple[NodeFigures, list[int], list[int]]] = {}
     for batch in filter(attrgetter("was_served"), batches):
         for name, pieces in grouped(batch.ops, attrgetter("name")).items():
             if (key := (batch.workflow, name)) not in nodes:
-                nodes[key] = Node(*key, pieces[0].op, pieces[0].stage), [], []
+                nodes[key] = NodeFigures(*key, pieces[0].op, pieces[0].stage), [], []
             node, times, weights = nodes[key]
             times.append(_busy_ns(pieces))
             weights.append(batch.requests)

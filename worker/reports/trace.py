@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from headrace.worker.reports.batches import Batch
+from headrace.worker.reports.batches import TimedBatch
 
 Event: TypeAlias = dict[str, Any]
 
 _QUEUE = "(queue)"
 
 
-def trace_of(batches: Sequence[Batch]) -> dict[str, Any]:
+def trace_of(batches: Sequence[TimedBatch]) -> dict[str, Any]:
     """A process for each worker, and for each of its variants' nodes as many tracks as had slices at once."""
     origin_ns = min((one.start_ns - one.queue_ns for one in batches), default=0) // 1000 * 1000
     workers: defaultdict[str, defaultdict[tuple[str, int, str], list[Event]]] = defaultdict(lambda: defaultdict(list))
@@ -34,7 +34,7 @@ def trace_of(batches: Sequence[Batch]) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"origin_unix_us": origin_ns // 1000}}
 
 
-def _slices(batch: Batch, origin_ns: int) -> Iterator[tuple[int, Event]]:
+def _slices(batch: TimedBatch, origin_ns: int) -> Iterator[tuple[int, Event]]:
     def event(name: str, kind: str, start_ns: int, end_ns: int, **facts: object) -> Event:
         start, end = (start_ns - origin_ns) // 1000, (end_ns - origin_ns) // 1000
         facts = {"batch": batch.name} | {key: value for key, value in facts.items() if value}

@@ -12,17 +12,17 @@ from headrace.producers.kafka.cluster import Cluster
 from headrace.producers.kafka.reading import Tail, open_tail
 from headrace.schemas.service.endpoints import Endpoint
 from headrace.schemas.service.service import Service
-from headrace.worker.process.workloads import select_duties
+from headrace.worker.process.workloads import select_workloads
 from headrace.worker.publishing.dead_letters import DeadLetter
-from headrace.worker.reports.batches import Batch, Batches
+from headrace.worker.reports.batches import Batches, TimedBatch
 from headrace.worker.reports.lag import Lag, open_lag
-from headrace.worker.reports.window import Window, read_window
+from headrace.worker.reports.window import Period, read_window
 
 _LETTER_BUDGET_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Scope:
+class View:
     span_ms: int
     #: For each look at the timings.
     budget_bytes: int
@@ -35,11 +35,11 @@ class Scope:
 @dataclass
 class Sighting:
     endpoint: Endpoint
-    window: Window
+    window: Period
     #: For the service's own group by partition, and then for each variant on its partitions.
     lag: Mapping[int, int]
     variant_lags: Mapping[str, Mapping[int, int]]
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[TimedBatch] = field(default_factory=list)
     skipped: Mapping[str, int] = field(default_factory=dict)
     #: Dead letters by variant and code, and whether there were more than could be read.
     failures: Mapping[str, Counter[str]] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Watch:
     """Each look reads only what has been written since the last."""
 
     def __init__(
-        self, endpoint: Endpoint, scope: Scope, batches: Batches, lags: Mapping[str | None, Lag], tails: list[Tail]
+        self, endpoint: Endpoint, scope: View, batches: Batches, lags: Mapping[str | None, Lag], tails: list[Tail]
     ) -> None:
         self._endpoint = endpoint
         self._scope = scope
@@ -70,7 +70,7 @@ class Watch:
             group = lags[variant.name if variant.shadows else None]
             numbers = endpoint.partitions_of(endpoint.variant(variant.shadows or variant.name), len(lags[None]))
             own[variant.name] = {number: group[number] for number in numbers if number in group}
-        seen = Sighting(endpoint, Window(0, 0), lags[None], own, until_ms=self._scope.until_ms)
+        seen = Sighting(endpoint, Period(0, 0), lags[None], own, until_ms=self._scope.until_ms)
         if self._tails:
             await asyncio.gather(*(tail.go_to_end(self._scope.until_ms) for tail in self._tails))
             await self._read_batches(seen)
@@ -129,14 +129,17 @@ def choose_endpoints(service: Service, name: str | None) -> list[Endpoint]:
 
 @asynccontextmanager
 async def open_watch(
-    service: Service, cluster: Cluster, endpoint: Endpoint, scope: Scope, batches: Batches
+    service: Service, cluster: Cluster, endpoint: Endpoint, scope: View, batches: Batches
 ) -> AsyncIterator[Watch]:
     names = endpoint.topics
     read = [names.timings, names.dead_letters] if names.timings else []
     topics = await cluster.require([names.requests, *read])
     groups = {
-        duty.shadow.name if duty.shadow else None: (duty.group(service), None if duty.shadow else duty.start)
-        for duty in select_duties(service, endpoint_name=endpoint.name)
+        workload.shadow.name if workload.shadow else None: (
+            workload.group(service),
+            None if workload.shadow else workload.start,
+        )
+        for workload in select_workloads(service, endpoint_name=endpoint.name)
     }
     async with AsyncExitStack() as stack:
         lags = {

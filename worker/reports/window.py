@@ -14,7 +14,7 @@ _STAMPS_CONSULTED = 5
 
 
 @dataclass(frozen=True)
-class Window:
+class Period:
     """In Unix milliseconds, by the records' Kafka timestamps."""
 
     start_ms: int
@@ -30,8 +30,8 @@ class Window:
     def seconds(self) -> float:
         return self.ms / 1000
 
-    def cut_at(self, start_ms: int) -> "Window":
-        return Window(min(start_ms, self.end_ms), self.end_ms, True) if start_ms > self.start_ms else self
+    def cut_at(self, start_ms: int) -> "Period":
+        return Period(min(start_ms, self.end_ms), self.end_ms, True) if start_ms > self.start_ms else self
 
 
 async def read_window(
@@ -41,7 +41,7 @@ async def read_window(
     end_ms: int | None,
     budget_bytes: int,
     most: int | None = None,
-) -> Window:
+) -> Period:
     """`take` says whether a record is of interest. With no `end_ms`, the newest of those ends the window.
 
     It is also given some records from before a cut, where not every partition has been read. About `most` records
@@ -67,5 +67,5 @@ async def read_window(
             if take(record) and end_ms is None:
                 end_ms = record.timestamp
     if end_ms is None:
-        return Window(0, 0, cut=bool(numbers))
-    return Window(end_ms - span_ms, end_ms).cut_at(max((reached.get(one, 0) for one in numbers), default=0))
+        return Period(0, 0, cut=bool(numbers))
+    return Period(end_ms - span_ms, end_ms).cut_at(max((reached.get(one, 0) for one in numbers), default=0))
