@@ -1,7 +1,7 @@
 """Which backend runs each model."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Literal, Self, TypeAlias, get_args
@@ -9,7 +9,7 @@ from typing import Literal, Self, TypeAlias, get_args
 from headrace.pipeline.engines import verify
 from headrace.pipeline.engines.cache import Cache
 from headrace.pipeline.engines.chain import Chain
-from headrace.pipeline.engines.engine import Program
+from headrace.pipeline.engines.engine import Backend, Program
 from headrace.pipeline.engines.gpu.backend import TensorRT
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.engine import PlanModel
@@ -41,6 +41,8 @@ class Backends:
         self.cache = Cache.of(service)
         self._stack = ExitStack()
         self.cpu = self._stack.enter_context(OnnxRuntime())
+        self._named: dict[BackendName, Callable[[], Backend]]
+        self._named = {"onnxruntime": lambda: self.cpu, "tensorrt": lambda: self.gpu}
         #: Why `auto` did not take TensorRT.
         self.reason = why_no_gpu() if choice == "auto" else None
         self.default: BackendName = "onnxruntime" if self.reason or choice == "onnxruntime" else "tensorrt"
@@ -75,7 +77,7 @@ class Backends:
         return self.gpu.read_plan(name, spec, file)
 
     def load(self, chain: Chain) -> Program:
-        return (self.gpu if chain.backend == "tensorrt" else self.cpu).load(chain)
+        return self._named[chain.backend]().load(chain)
 
     def prepare(self, chains: Sequence[Chain], threads: int) -> dict[Chain, Program]:
         """Load chains, each listed once for each pool that runs it.

@@ -46,3 +46,8 @@ class Program(Protocol):
 
     def open(self, stack: ExitStack) -> Runner:
         """A warm runner for the calling thread, released when `stack` closes."""
+
+
+class Backend(Protocol):
+    def load(self, chain: Chain) -> Program:
+        """Raises `EngineError`."""

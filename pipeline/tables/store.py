@@ -1,14 +1,12 @@
 """The interface that both stores implement."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from pathlib import Path
 from typing import Protocol, TypeAlias
 
 import msgspec
 
 from headrace.pipeline.tables.format import Info
 from headrace.schemas.errors import RetryLater
-from headrace.schemas.service.service_file import TableSpec
 
 #: Keys, and their values.
 Chunk: TypeAlias = tuple[Sequence[bytes], Sequence[bytes]]
@@ -48,16 +46,6 @@ class Store(Protocol):
         """
 
     def close(self) -> None: ...
-
-
-def open_store(name: str, spec: TableSpec, folder: Path) -> Store:
-    if spec.is_remote:
-        from headrace.pipeline.tables.redis_store import RedisStore
-
-        return RedisStore(name, spec)
-    from headrace.pipeline.tables.rocks_store import RocksStore
-
-    return RocksStore(folder / spec.source.get_secret_value(), spec.plain)
 
 
 def numbered(info: Info, highest: int) -> Info:

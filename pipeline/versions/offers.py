@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from headrace.pipeline.tables.format import read_info
-from headrace.pipeline.tables.store import Store, open_store
+from headrace.pipeline.tables.opening import open_store
+from headrace.pipeline.tables.store import Store
 from headrace.pipeline.versions.folders import Version, versions_in
 from headrace.pipeline.versions.snapshot import Choice, Group
 from headrace.pipeline.versions.sources import File, locate

@@ -12,7 +12,8 @@ from rich.filesize import decimal
 from rich.progress import Progress
 
 from headrace.pipeline.tables import format
-from headrace.pipeline.tables.store import Chunk, Store, StoreDown, open_store
+from headrace.pipeline.tables.opening import open_store
+from headrace.pipeline.tables.store import Chunk, Store, StoreDown
 from headrace.pipeline.versions.folders import versions_in
 from headrace.schemas.errors import ServiceError, suggest
 from headrace.schemas.service.service import Service

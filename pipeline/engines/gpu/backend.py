@@ -14,6 +14,7 @@ from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.engine import Engine, PlanModel
 from headrace.pipeline.engines.gpu.libraries import Library
 from headrace.pipeline.engines.gpu.program import SLOTS, GpuProgram
+from headrace.pipeline.engines.gpu.runner import GpuRunner
 from headrace.pipeline.versions.sources import File
 from headrace.schemas.service.service import Service
 from headrace.schemas.service.service_file import ModelSpec
@@ -45,7 +46,7 @@ class TensorRT:
                 buckets = fit_to(call.model.engine.profiles(call.takes), buckets)
         with self.device.current(), self.device.faults():
             engines = {call: self._engine(call, buckets) for call in chain.calls}
-            return GpuProgram(chain, engines, buckets, self.device)
+            return GpuProgram(chain, engines, buckets, self.device, GpuRunner)
 
     def check_fit(self, programs: Sequence[GpuProgram], threads: int) -> None:
         free, total = self.device.memory()

@@ -1,20 +1,17 @@
 """A chain on the GPU: its engines, its buckets, and where each tensor lies in a thread's memory."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from headrace.pipeline.engines.chain import Call, Chain
-from headrace.pipeline.engines.engine import EngineError
+from headrace.pipeline.engines.engine import EngineError, Runner
 from headrace.pipeline.engines.gpu.buckets import Bucket
 from headrace.pipeline.engines.gpu.device import Device
 from headrace.pipeline.engines.gpu.engine import Engine
-
-if TYPE_CHECKING:
-    from headrace.pipeline.engines.gpu.runner import GpuRunner
 
 # Tensors need 256 bytes, and a workspace 512.
 _ALIGNMENT = 512
@@ -25,7 +22,15 @@ SLOTS = 2
 class GpuProgram:
     slack = 4096
 
-    def __init__(self, chain: Chain, engines: Mapping[Call, Engine], buckets: Sequence[Bucket], device: Device) -> None:
+    def __init__(
+        self,
+        chain: Chain,
+        engines: Mapping[Call, Engine],
+        buckets: Sequence[Bucket],
+        device: Device,
+        runner: Callable[["GpuProgram", ExitStack], Runner],
+    ) -> None:
+        self._runner = runner
         self.chain = chain
         self.engines = engines
         self.buckets = buckets
@@ -63,10 +68,8 @@ class GpuProgram:
     def bucket_for(self, rows: int, length: int) -> Bucket:
         return next(bucket for bucket in self.buckets if bucket.length >= length and bucket.rows >= rows)
 
-    def open(self, stack: ExitStack) -> "GpuRunner":
-        from headrace.pipeline.engines.gpu.runner import GpuRunner
-
-        return GpuRunner(self, stack)
+    def open(self, stack: ExitStack) -> Runner:
+        return self._runner(self, stack)
 
     def _measure(self, call: Call, bucket: Bucket, context: Any) -> None:
         needs: dict[str | int, int] = {self.stream_of[call]: self.engines[call].workspace_bytes}
