@@ -3,7 +3,7 @@ FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/headrace \
-    && /opt/headrace/bin/pip install --no-cache-dir --constraint constraints.txt '.[otel]'
+    && /opt/headrace/bin/pip install --no-cache-dir --constraint constraints.txt '.[msk,otel]'
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --create-home --home-dir /cache headrace

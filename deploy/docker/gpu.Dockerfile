@@ -9,7 +9,7 @@ RUN apt-get update \
 WORKDIR /source
 COPY . .
 RUN python3 -m venv /opt/headrace \
-    && /opt/headrace/bin/pip install --no-cache-dir --constraint constraints.txt '.[gpu,otel]'
+    && /opt/headrace/bin/pip install --no-cache-dir --constraint constraints.txt '.[gpu,msk,otel]'
 
 # PyCUDA links to cuRAND, which the smaller base image lacks.
 FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
