@@ -13,7 +13,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-_LONGEST_FILES = [f"test_{name}" for name in ("examples", "killers", "outages", "chaos", "security", "install")]
+_LONGEST_FILES = [
+    f"test_{name}" for name in ("examples", "brokers", "killers", "outages", "chaos", "security", "install")
+]
 
 
 def pytest_collection_modifyitems(items):

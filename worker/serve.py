@@ -175,15 +175,15 @@ class _Membership:
 
     async def _open_writer(self, stack: AsyncExitStack, topics: list[Topic], is_embedded: bool) -> Writer:
         file = self._service.file
+        timeout_ms = max(file.kafka.session_timeout_ms, _MIN_TRANSACTION_TIMEOUT_MS)
         if file.delivery == "exactly_once" and is_embedded:
             log.warning("the embedded broker has no transactions, so delivery is at least once")
         elif file.delivery == "exactly_once":
             # Opening the last id aborts what it left open. But a broker may lose such an abort, and the next commit
             # under that id would then commit those records too. So each writer has a new one.
             if self._transactional_id:
-                async with open_writer(self._service, topics, None, self._transactional_id):
+                async with open_writer(self._service, topics, None, self._transactional_id, timeout_ms):
                     pass
             self._transactional_id = f"{self._name}.{uuid.uuid4().hex}"
-        timeout_ms = max(file.kafka.session_timeout_ms, _MIN_TRANSACTION_TIMEOUT_MS)
         opening = open_writer(self._service, topics, None, self._transactional_id, timeout_ms)
         return await stack.enter_async_context(opening)

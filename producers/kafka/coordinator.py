@@ -18,7 +18,7 @@ from headrace.producers.kafka.types import Partition
 from headrace.producers.kafka.writer import Writer
 
 _RETRY_S = 0.05
-_UNSTABLE_OFFSET_COMMIT = 88
+_UNKNOWN_TOPIC, _UNSTABLE_OFFSET_COMMIT = 3, 88
 _MOVED = (errors.NotCoordinatorError, errors.CoordinatorNotAvailableError, errors.RequestTimedOutError)
 _STALE = (errors.UnknownMemberIdError, errors.IllegalGenerationError, errors.RebalanceInProgressError)
 # Longer than between a running worker's own checks, so that only one that was held up waits for another.
@@ -43,6 +43,7 @@ class Coordinator:
         self.topic_ids: dict[str, object] = {}
         #: The topics that have since been deleted and made anew. Their offsets are committed as 0.
         self.remade: set[str] = set()
+        self._missing: set[str] = set()
 
     async def committed(self, partitions: Collection[Partition]) -> dict[Partition, Committed | None]:
         """None where there is no offset. A partition is left out while an open transaction holds its offset."""
@@ -57,13 +58,22 @@ class Coordinator:
     async def commit(self, offsets: Mapping[Partition, Committed], within: Writer | None = None) -> None:
         """At once, or `within` a writer's open transaction."""
         await self.check_topics()
+        # While a topic is missing, the same request would put its offsets on a successor the moment that is made.
+        while any(one.topic in self._missing for one in offsets) or not await self._try_commit(offsets, within):
+            await asyncio.sleep(_RETRY_S)
+            await self.check_topics(0)
+
+    async def _try_commit(self, offsets: Mapping[Partition, Committed], within: Writer | None) -> bool:
         own: dict[Partition, tuple[int, int, str]]
         own = {one: Committed(0) if one.topic in self.remade else found for one, found in offsets.items()}
         if within:
             writer = await within.admit_group(self._group)
-            await self._ask(protocol.commit_in_transaction(self._group, self._member, own, writer))
+            request = protocol.commit_in_transaction(self._group, self._member, own, writer)
         else:
-            await self._ask(protocol.commit_offsets(self._group, self._member, own))
+            request = protocol.commit_offsets(self._group, self._member, own)
+        answer = await self._ask(request, _UNKNOWN_TOPIC)
+        # A successor may have fewer partitions.
+        return all(topic in self.remade for topic, entries in answer.topics for *_, error in entries if error)
 
     async def check_topics(self, max_age_s: float = _TRUSTED_S) -> None:
         """Fetches and commits name a topic, so they would take a new one of that name for the old."""
@@ -80,7 +90,7 @@ class Coordinator:
                 and self.topic_ids.setdefault(topic, (high, low)) != (high, low)
             ):
                 self.remade.add(topic)
-        self._checked_at = now
+        self._checked_at, self._missing = now, {topic for error, topic, *_ in described if error == _UNKNOWN_TOPIC}
 
     async def _ask(self, request: Any, *allowed: int) -> Any:
         while True:

@@ -101,9 +101,9 @@ class Member(Consumer):
                         leader, protocol.end_of_epoch(partition, epoch), group=ConnectionGroup.COORDINATION
                     )
                     ((_, ((error, _, _, end),)),) = answer.topics
-                    if not error:
-                        # With -1, this log never had that leader.
-                        return max(int(end), 0) if end < position else None
+                    # An end of -1, or a refusal, says nothing about the log.
+                    if not error or not errors.for_code(error).retriable:
+                        return int(end) if not error and 0 <= end < position else None
             except (errors.IncompatibleBrokerVersion, NotImplementedError):
                 return None
             except errors.KafkaError:

@@ -62,18 +62,21 @@ class SaslSpec(Section):
     """For OAUTHBEARER: where to ask for tokens, by the client credentials grant."""
     scope: str | None = None
     """For token_url."""
-    region: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")] | None = None
+    region: str | None = None
     """For AWS_MSK_IAM: the cluster's AWS region."""
     extensions: dict[str, str] = {}
     """For OAUTHBEARER: the SASL extensions that the brokers ask for."""
 
     @model_validator(mode="after")
     def _check_credentials(self) -> Self:
-        if self.mechanism == "AWS_MSK_IAM" or self.region:
-            given = self.model_dump(exclude_defaults=True).keys()
-            if self.mechanism != "AWS_MSK_IAM" or given != {"mechanism", "region"}:
-                raise ValueError("AWS_MSK_IAM takes a region and nothing else, and other mechanisms no region")
+        if self.mechanism == "AWS_MSK_IAM":
+            if not re.fullmatch(r"[a-z]+(-[a-z0-9]+)+", self.region or ""):
+                raise ValueError("AWS_MSK_IAM needs a region, such as eu-west-1")
+            if others := self.model_dump(exclude_defaults=True).keys() - {"mechanism", "region"}:
+                raise ValueError(f"AWS_MSK_IAM uses AWS's own credentials, so it takes no {', '.join(sorted(others))}")
             return self
+        if self.region:
+            raise ValueError("region is only for AWS_MSK_IAM")
         tokens = sum(map(bool, (self.token, self.token_file, self.token_url)))
         if tokens != (self.mechanism == "OAUTHBEARER"):
             raise ValueError("OAUTHBEARER takes one of token, token_file and token_url, and other mechanisms none")

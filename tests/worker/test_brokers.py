@@ -1,8 +1,11 @@
 """Logs and brokers as they are met in use: compacted, cut, made anew, limited, and with transactions left open."""
 
+import itertools
 import signal
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import msgpack
@@ -28,6 +31,11 @@ def frozen(worker):
     worker.process.send_signal(signal.SIGSTOP)
     yield
     worker.process.send_signal(signal.SIGCONT)
+
+
+def delete(service):
+    service.wire.admin.delete_topics([service.requests])[service.requests].result()
+    wait_until(lambda: service.requests not in service.wire.admin.list_topics(timeout=10).topics, "the deletion")
 
 
 def request(x):
@@ -65,7 +73,9 @@ def test_a_compacted_topic_whose_markers_were_emptied_is_served(deploy, kafka):
         service.wire.create(topic, 1)
     producer = in_a_transaction(service, "streams")
     producer.produce(service.requests, request(0), key="same")
-    producer.commit_transaction(30)
+    producer.flush(30)
+    # A marker stays, emptied, if it raised its producer's epoch. Java's all do, and so does a successor's abort.
+    in_a_transaction(service, "streams")
 
     def is_cleaned():
         service.send([1], key="same")
@@ -74,7 +84,7 @@ def test_a_compacted_topic_whose_markers_were_emptied_is_served(deploy, kafka):
         except FileNotFoundError:
             return False
 
-    wait_until(is_cleaned, "the cleaner to empty the marker", timeout=120, interval=0.3)
+    wait_until(is_cleaned, "the cleaner to empty the marker", timeout=60, interval=0.3)
     service.send([2], key="other")
     service.start()
     service.wait_until_done()
@@ -98,14 +108,55 @@ def test_a_topic_that_is_made_anew_and_refilled_is_read_from_its_beginning(deplo
     service.send(range(40))
     service.wait_until_done()
     with frozen(worker):
-        service.wire.admin.delete_topics([service.requests])[service.requests].result()
-        wait_until(lambda: service.requests not in service.wire.admin.list_topics(timeout=10).topics, "the deletion")
+        delete(service)
         service.wire.create(service.requests, 4)
         service.send(range(100, 300))
         time.sleep(1.5)
     wait_until(lambda: len(service.times_answered()) == 240, "the new topic's requests")
     assert service.times_answered() == Counter([*range(40), *range(100, 300)])
     assert any("made anew" in one["because"] for one in worker.events("paused"))
+
+
+@pytest.mark.parametrize("partitions", [4, 2])
+def test_a_running_worker_puts_no_old_offset_on_a_topic_that_is_made_anew(deploy, partitions):
+    service = deploy()
+    worker = service.start()
+    service.send(range(40))
+    service.wait_until_done()
+    delete(service)
+    # Long enough for the worker to learn of it, and to try the commit with which it leaves its partitions.
+    time.sleep(6)
+    service.wire.create(service.requests, partitions)
+    service.send(range(100, 300))
+    wait_until(lambda: len(service.times_answered()) == 240, "the new topic's requests", timeout=40)
+    assert service.times_answered() == Counter([*range(40), *range(100, 300)]) and worker.stop() == 0
+
+
+def test_rebalances_under_a_trickle_lose_nothing(deploy):
+    """The worker is then mostly waiting in a fetch."""
+    service, done = deploy(delivery="exactly_once"), threading.Event()
+
+    def trickle():
+        producer = Producer({"bootstrap.servers": service.wire.address, "enable.idempotence": True, "linger.ms": 0})
+        for x in itertools.count():
+            if done.wait(0.01):
+                assert producer.flush(30) == 0
+                return x
+            producer.produce(service.requests, request(x), partition=x % 4)
+
+    stays = service.start()
+    with ThreadPoolExecutor() as pool:
+        sending = pool.submit(trickle)
+        try:
+            for _ in range(4):
+                joins, assigned = service.start(), len(stays.events("assigned"))
+                time.sleep(0.5)
+                assert joins.stop() == 0
+                stays.wait_for("assigned", assigned + 1)
+        finally:
+            done.set()
+    service.wait_until_done()
+    assert stays.stop() == 0 and service.times_answered() == Counter(range(sending.result()))
 
 
 @pytest.mark.parametrize(("start", "past", "again"), [("earliest", 1, 0), ("latest", 500, 0), ("earliest", 500, 10)])
@@ -149,9 +200,9 @@ def test_workers_with_one_host_name_and_process_id_do_not_evict_each_other(deplo
 
 def test_a_log_that_is_cut_and_grows_again_is_read_from_the_cut(deploy, kafka):
     """As after an unclean election. One worker is running meanwhile, and the other has only its commit to go by."""
-    running, stopped = services = deploy(session_timeout_ms=120_000), deploy()
-    workers, logs = [], {}
-    for service in services:
+    services, workers, logs = [], [], {}
+    for session_timeout_ms in (120_000, 10_000):
+        services.append(service := deploy(session_timeout_ms=session_timeout_ms))
         service.send(range(10), partition=0)
         (log,) = (kafka.data / f"{service.requests}-0").glob("*.log")
         logs[log] = log.read_bytes()
@@ -167,8 +218,8 @@ def test_a_log_that_is_cut_and_grows_again_is_read_from_the_cut(deploy, kafka):
         kafka.wait_until_up()
         for service in services:
             service.send(range(100, 130), partition=0)
-    workers[1] = stopped.start()
-    for service, worker in zip((running, stopped), workers, strict=True):
+    workers[1] = services[1].start()
+    for service, worker in zip(services, workers, strict=True):
         assert worker.wait_for("the partition's log was cut, and what lay past the cut is gone")["resuming_at"] == 10
         service.wait_until_done()
         assert service.times_answered() == Counter([*range(20), *range(100, 130)])

@@ -244,7 +244,7 @@ async def test_calls_that_time_out_in_an_outage_leave_no_payload_behind(deploy, 
 
         async def held_after(rounds):
             for _ in range(rounds):
-                calls = (client.call("main", {"x": rows}, rows=len(rows), timeout=0.05) for _ in range(20))
+                calls = (client.call("main", {"x": rows}, rows=len(rows), timeout_ms=50) for _ in range(20))
                 assert {type(one) for one in await asyncio.gather(*calls, return_exceptions=True)} == {TimedOut}
             await asyncio.sleep(1)
             gc.collect()

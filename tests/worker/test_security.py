@@ -163,7 +163,7 @@ def test_a_command_a_worker_and_a_client_connect(deploy, kafka):
         ),
         (SASL + "{mechanism: PLAIN, username: root, password_file: missing}", "can't read missing"),
         (MSK + "{mechanism: AWS_MSK_IAM, region: us-east-1}", "refused the token"),
-        (MSK + "{mechanism: AWS_MSK_IAM}", "takes a region"),
+        (MSK + "{mechanism: AWS_MSK_IAM}", "needs a region"),
         (LIMITED, "denied access to the topic"),
     ],
 )

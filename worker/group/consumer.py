@@ -3,16 +3,16 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import structlog
 
 from headrace.producers.kafka.coordinator import Committed, Coordinator
 from headrace.producers.kafka.errors import Interrupted, KafkaError
 from headrace.producers.kafka.member import Member, OffLog, join_group
-from headrace.producers.kafka.types import Partition
+from headrace.producers.kafka.types import Partition, Record
 from headrace.schemas.service.service import Service
 from headrace.schemas.service.service_file import Start
 from headrace.worker.admission import Admission
@@ -25,6 +25,8 @@ from headrace.worker.monitoring.stalls import LATE_S, Stalls
 from headrace.worker.poison.deaths import Deaths, deaths_in
 
 log = structlog.get_logger(__name__)
+
+Fetched: TypeAlias = dict[Partition, list[Record]]
 
 _CHECK_S = 0.5
 _LAG_INTERVAL_S = 2
@@ -55,6 +57,7 @@ class GroupConsumer:
         #: Where a partition's log was cut, which no commit may pass.
         self._cuts: dict[Partition, int] = {}
         self._claiming: asyncio.Task[None] | None = None
+        self._reading: asyncio.Timeout | None = None
         self._passes_at = 0.0
         self._has_member, self._room, self._leaving = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         # The client only logs what its callbacks raise.
@@ -101,15 +104,32 @@ class GroupConsumer:
                     await self._room.wait()
             return False
         # A partition that gains room is not noticed until the wait ends.
-        fetched = await self._member.fetch(200 if len(wanted) == len(served) else 10, wanted)
-        if fetched:
-            await self._coordinator.check_topics()
-        for partition, records in fetched.items() if served is self._served else ():
+        fetched = await self._while_assigned(self._read(wanted, 200 if len(wanted) == len(served) else 10))
+        if served is not self._served:
+            return False
+        for partition, records in fetched.items():
             if partition.topic not in self._coordinator.remade:
                 served[partition].backlog.add(Run.of(partition, records, time.time_ns()))
-        if served is self._served:
-            self._pass_empty_offsets()
+        self._pass_empty_offsets()
         return bool(fetched)
+
+    async def _read(self, partitions: list[Partition], timeout_ms: int) -> Fetched:
+        if fetched := await self._member.fetch(timeout_ms, partitions):
+            await self._coordinator.check_topics()
+        return fetched
+
+    async def _while_assigned(self, reading: Awaitable[Fetched]) -> Fetched:
+        """A fetch that outlasted its assignment would take the first records of the next."""
+        try:
+            async with (scope := asyncio.timeout(None)):
+                self._reading = scope
+                return await reading
+        except TimeoutError:
+            if scope.expired():
+                return {}
+            raise
+        finally:
+            self._reading = None
 
     def made_room(self) -> None:
         self._room.set()
@@ -152,6 +172,8 @@ class GroupConsumer:
         """What is in no batch yet is uncommitted, and goes to the partition's next owner."""
         async with self._leaving:
             self._served = {}
+            if self._reading and not self._reading.expired():
+                self._reading.reschedule(0)
             for route in self._offers:
                 route.backlog.clear()
             if self._claiming:
@@ -161,6 +183,8 @@ class GroupConsumer:
                 raise self._failure
             if not await self._admission.drain(self._service.file.worker.drain_timeout_s):
                 raise self._too_slow()
+            if self._commits.offsets.committed:
+                await self._coordinator.check_topics(0)
             await self._commits.release()
             self._cuts.clear()
 
@@ -233,7 +257,10 @@ class GroupConsumer:
             message = "requests are lost: Kafka deleted them before they were answered"
             log.error(message, **place, resuming_at=start, lost=start - offset)
             member.seek(partition, start)
-        elif lost.cut_at is None and offset == self._commits.offsets.claimed[partition]:
+        elif lost.cut_at is None and offset <= end and member.epoch_before(partition, offset) >= 0:
+            # The broker that refused it was no longer the leader.
+            await asyncio.sleep(_CHECK_S)
+        elif lost.cut_at is None and end < offset == self._commits.offsets.claimed[partition]:
             # One past the end is a tool's slip. Further than that, the offset says nothing about this log.
             if offset != end + 1:
                 end = (await member.starts([partition], route.start_of(partition.partition)))[partition]

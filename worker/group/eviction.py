@@ -12,6 +12,7 @@ import os
 import re
 import socket
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +24,8 @@ from headrace.producers.kafka.cluster import Cluster
 from headrace.producers.kafka.errors import KafkaError
 
 log = structlog.get_logger(__name__)
+
+_NEW_S = 5
 
 
 def worker_name() -> str:
@@ -52,16 +55,20 @@ async def evict_dead_members(cluster: Cluster, group: str, own_id: str) -> int:
                 await cluster.evict(group, member)
             else:
                 left += 1
+        for path in _lock_file("").parent.glob(_lock_file("*").name):
+            with suppress(OSError):
+                # A file that was only just made may not be locked yet.
+                if time.time() - path.stat().st_mtime > _NEW_S and _has_died(path.stem):
+                    path.unlink()
     return left
 
 
 def _has_died(client: str) -> bool:
     if not (found := re.fullmatch(r".*-([0-9a-f]{32})", client)):
         return False
-    with suppress(OSError), (path := _lock_file(found[1])).open() as file:
+    with suppress(OSError), _lock_file(found[1]).open() as file:
         if os.fstat(file.fileno()).st_uid == os.geteuid():
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.unlink()
             return True
     return False
 
