@@ -35,7 +35,7 @@ class Admission:
         self._changed.set()
 
     async def batches(self) -> AsyncIterator[tuple[Route, list[Run]]]:
-        """One whenever a variant's threads have room, from all that is waiting for it."""
+        """One whenever a workload's threads have room, from all that is waiting for it."""
         while True:
             self._changed.clear()
             wait_s = None

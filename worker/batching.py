@@ -94,7 +94,7 @@ class Pace:
 
 
 class Backlog:
-    """One variant's waiting requests. Batches are sized from how long earlier ones took."""
+    """One workload's waiting requests. Batches are sized from how long earlier ones took."""
 
     def __init__(self, spec: BatchSpec, pace: Pace | None = None) -> None:
         self._spec = spec

@@ -100,6 +100,16 @@ class KafkaSpec(Section):
     """true, false, or its settings. The default is true with sasl, and otherwise false."""
     sasl: SaslSpec | None = None
 
+    @model_validator(mode="after")
+    def _check_msk(self) -> Self:
+        if self.sasl and (region := self.sasl.region):
+            if not self.tls_in_use:
+                raise ValueError("AWS_MSK_IAM works only over TLS")
+            for named in re.findall(r"\.kafka(?:-serverless)?\.([a-z0-9-]+)\.amazonaws\.com", ",".join(self.brokers)):
+                if named != region:
+                    raise ValueError(f"sasl.region is {region}, but the brokers are in {named}")
+        return self
+
     @property
     def tls_in_use(self) -> TlsSpec | None:
         tls = self.tls or TlsSpec(enabled=bool(self.sasl))

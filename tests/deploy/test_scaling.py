@@ -3,6 +3,7 @@
 import pytest
 
 from headrace.schemas.errors import ServiceError
+from tests.support.processes import headrace
 
 VARIANTS = {
     "main": {
@@ -113,6 +114,12 @@ def test_the_pod_follows_the_worker_section(render):
 )
 def test_keda_logs_in_as_the_workers_do(render, kafka, expected):
     assert login(render("--secret", "own", kafka=kafka)) == expected
+
+
+def test_a_region_that_is_not_the_brokers_is_refused(write_service):
+    sasl = {"mechanism": "AWS_MSK_IAM", "region": "us-east-1"}
+    file = write_service("{}", kafka={"brokers": "b-1.a.kafka.eu-west-1.amazonaws.com:9098", "sasl": sasl})
+    assert "the brokers are in eu-west-1" in headrace("manifests", file).stderr
 
 
 def test_on_msk_the_pods_and_keda_log_in_with_their_roles(render):

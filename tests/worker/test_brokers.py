@@ -1,6 +1,5 @@
 """Logs and brokers as they are met in use: compacted, cut, made anew, limited, and with transactions left open."""
 
-import itertools
 import signal
 import threading
 import time
@@ -138,11 +137,12 @@ def test_rebalances_under_a_trickle_lose_nothing(deploy):
 
     def trickle():
         producer = Producer({"bootstrap.servers": service.wire.address, "enable.idempotence": True, "linger.ms": 0})
-        for x in itertools.count():
-            if done.wait(0.01):
-                assert producer.flush(30) == 0
-                return x
+        x = 0
+        while not done.wait(0.01):
             producer.produce(service.requests, request(x), partition=x % 4)
+            x += 1
+        assert producer.flush(30) == 0
+        return x
 
     stays = service.start()
     with ThreadPoolExecutor() as pool:

@@ -164,6 +164,8 @@ def test_a_command_a_worker_and_a_client_connect(deploy, kafka):
         (SASL + "{mechanism: PLAIN, username: root, password_file: missing}", "can't read missing"),
         (MSK + "{mechanism: AWS_MSK_IAM, region: us-east-1}", "refused the token"),
         (MSK + "{mechanism: AWS_MSK_IAM}", "needs a region"),
+        (MSK + "{mechanism: AWS_MSK_IAM, region: eu-west-1, password: wrong-secret}", "takes no password"),
+        ("brokers: '${MSK}', tls: false, sasl: {mechanism: AWS_MSK_IAM, region: eu-west-1}", "only over TLS"),
         (LIMITED, "denied access to the topic"),
     ],
 )

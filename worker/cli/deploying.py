@@ -11,7 +11,10 @@ from headrace.worker.cli.options import File
 commands = typer.Typer()
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-_NAME = (rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*", "lowercase letters, digits, hyphens and dots")
+_NAME = (
+    rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*",
+    "a name of lowercase letters and digits, with hyphens and dots only between them",
+)
 _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 _AMOUNT = r"(?=[\d.]*[1-9])[0-9]+(\.[0-9]+)?"
 
