@@ -22,7 +22,8 @@ public class MskLogins implements AuthenticateCallbackHandler {
             var url = new String(Base64.getUrlDecoder().decode(login.tokenValue()), StandardCharsets.UTF_8);
             var found = SIGNED.matcher(URI.create(url).getQuery());
             if (found.matches()) {
-                login.token(new BasicOAuthBearerToken(url, Set.of(), Long.MAX_VALUE / 2, found.group(1), null));
+                var expiry = System.currentTimeMillis() + 900_000;
+                login.token(new BasicOAuthBearerToken(url, Set.of(), expiry, found.group(1), null));
             } else {
                 login.error("invalid_token", null, null);
             }
