@@ -30,7 +30,7 @@ _Offer: TypeAlias = tuple[Group, Choice]
 _LeftOut: TypeAlias = frozenset[_Offer]
 
 
-class _Doubtful(ValueError):
+class _Unproven(ValueError):
     """A version gives NaN or fails on example rows. That counts against it only beside one that doesn't."""
 
 
@@ -64,7 +64,7 @@ class Loader:
         """Where the highest versions can't be served, it takes the fewest steps back. Or it raises their error."""
         errors: dict[_LeftOut, Exception] = {}
         snapshot = self._step_back(prepare, errors)
-        if not snapshot and any(isinstance(error, _Doubtful) for error in errors.values()):
+        if not snapshot and any(isinstance(error, _Unproven) for error in errors.values()):
             self._doubted, errors = set(self.service.file.models), {}
             snapshot = self._step_back(prepare, errors)
         if not snapshot:
@@ -111,7 +111,7 @@ class Loader:
         while trials and len(errors) < _MAX_TRIALS:
             try:
                 snapshot = self._try(snapshot_tried := Snapshot(), prepare, left_out := trials.popleft())
-            except (ServiceError, EngineError, _Doubtful) as error:
+            except (ServiceError, EngineError, _Unproven) as error:
                 errors[left_out] = error
                 tried = [one for one in snapshot_tried.choices.items() if self._usable(one[0])[-1] != one[1]]
                 trials += [own for one in tried if (own := left_out | {one}) not in trials]
@@ -155,7 +155,7 @@ class Loader:
             self._left_out = frozenset()
             for name in snapshot.doubts.keys() - served.doubts.keys() - (set() if served.choices else self._doubted):
                 if self._usable(self._offers.group_of("models", name))[1:]:
-                    raise _Doubtful(snapshot.doubts[name])
+                    raise _Unproven(snapshot.doubts[name])
         except BaseException:
             self._release(snapshot, served)
             raise

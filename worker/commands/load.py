@@ -20,7 +20,7 @@ from headrace.worker.commands.calling import input_specs, read_tags, run_on_kafk
 _PERCENTILES = (50, 90, 99, 100)
 
 
-class _Tally:
+class _Measured:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, array[float]] = defaultdict(lambda: array("f"))
         self.failures: Counter[str] = Counter()
@@ -38,7 +38,7 @@ def load(
     in_flight: int,
 ) -> None:
     service = Service.from_file(file, for_client=True)
-    samples, tally = read_samples(source, form, input_specs(service, endpoint, variant)), _Tally()
+    samples, tally = read_samples(source, form, input_specs(service, endpoint, variant)), _Measured()
     client, options = Client(service, file=file), {"tags": read_tags(tags), "variant": variant}
     elapsed = run_on_kafka(_load(client, endpoint, samples, options, rate, duration, in_flight, tally))
     width = max(map(len, ["variant", *tally.seconds]))
@@ -60,7 +60,7 @@ async def _load(
     rate: float | None,
     duration: float,
     in_flight: int,
-    tally: _Tally,
+    tally: _Measured,
 ) -> float:
     """Each request is timed from when it was due, so a stall counts against all that it delays."""
     numbers = itertools.count()

@@ -28,7 +28,7 @@ class ResultReader:
     has_ids: bool = True
 
 
-class _Named(msgspec.Struct, gc=False):
+class _WithId(msgspec.Struct, gc=False):
     id: str
 
 
@@ -37,7 +37,7 @@ def _decode(value: bytes, kind: Any = dict[str, Any]) -> Any:
 
 
 def _id(value: bytes) -> str:
-    return str(_decode(value, _Named).id)
+    return str(_decode(value, _WithId).id)
 
 
 def _native_outputs(value: bytes) -> Outputs:

@@ -46,14 +46,14 @@ class _Input(msgspec.Struct, gc=False):
     parameters: _Parameters | None = None
 
 
-class _Output(msgspec.Struct, gc=False):
+class _WantedOutput(msgspec.Struct, gc=False):
     name: str
 
 
 class _Request(msgspec.Struct, gc=False):
     inputs: list[_Input]
     id: Id | None = None
-    outputs: list[_Output] | None = None
+    outputs: list[_WantedOutput] | None = None
     parameters: _Parameters | None = None
 
 
@@ -61,7 +61,7 @@ class _Named(msgspec.Struct):
     id: Id | None = None
 
 
-class _Slot(NamedTuple):
+class _InputSource(NamedTuple):
     """How one of the workflow's inputs is filled from the request's."""
 
     name: str
@@ -128,7 +128,7 @@ class OipDecoder(RequestDecoder):
         outputs = [output.name for output in message.outputs] if message.outputs else None
         return Request(self._inputs(*values), message.id, rows, outputs)
 
-    def _lay_out(self, headers: Sequence[tuple[str, str, tuple[int, ...]]]) -> tuple[int | None, list[_Slot]]:
+    def _lay_out(self, headers: Sequence[tuple[str, str, tuple[int, ...]]]) -> tuple[int | None, list[_InputSource]]:
         """The request's rows, unless it has one, and a slot for each of the workflow's inputs."""
         specs, names = self._workflow.inputs, [name for name, _, _ in headers]
         # MLServer's runtimes take a lone input whatever its name.
@@ -151,7 +151,7 @@ class OipDecoder(RequestDecoder):
             spec, shape = specs[name], (rows, *row) if rows > 1 else row
             is_vector = len(shape) == 1 and spec.type.numeric
             floats = spec.dtype.startswith("float")
-            slots.append(_Slot(name, names.index(name), spec, shape, math.prod(shape), is_vector, floats))
+            slots.append(_InputSource(name, names.index(name), spec, shape, math.prod(shape), is_vector, floats))
         return (None if counts == {1} else counts.pop()), slots
 
 
@@ -171,7 +171,7 @@ def _rows_of(name: str, spec: InputSpec, datatype: str, shape: tuple[int, ...]) 
     raise ValueError(f"inputs.{name}: expected the shape [{wanted}], got {list(shape)}")
 
 
-def _flattened(data: Any, slot: _Slot) -> list[Any]:
+def _flattened(data: Any, slot: _InputSource) -> list[Any]:
     flat = data if type(data) is list else [data]
     while flat and type(flat[0]) is list:
         if set(map(type, flat)) != {list} or len(set(map(len, flat))) != 1:
@@ -182,7 +182,7 @@ def _flattened(data: Any, slot: _Slot) -> list[Any]:
     return flat
 
 
-def _shaped(flat: list[Any], slot: _Slot, message: _Request) -> Any:
+def _shaped(flat: list[Any], slot: _InputSource, message: _Request) -> Any:
     if not slot.spec.type.numeric and (parameters := message.inputs[slot.place].parameters or message.parameters):
         try:
             if convert := _CONVERSIONS.get((parameters.content_type, slot.spec.dtype)):
