@@ -1,12 +1,11 @@
 """Changes to aiokafka's behaviour. They reach into its private names, which is why its version is pinned exactly."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 import aiokafka
 import aiokafka.conn
+from aiokafka.producer.sender import SendProduceReqHandler
 
 #: Azure Event Hubs closes the connection on a request of over 1,046,528 bytes.
 MAX_REQUEST_BYTES = 1_000_000
@@ -37,23 +36,23 @@ def wrap_sequence_numbers(producer: Any) -> None:
 
 
 def limit_requests(producer: Any) -> None:
-    """aiokafka puts a batch from every partition in one request. Those that don't fit wait for the next."""
-    queues, leader_of = producer._message_accumulator, producer.client.cluster.leader_for_partition
-    drain = queues.drain_by_nodes
+    """aiokafka puts a batch from every partition in one request. Here they go in several, with no wait between."""
+    sender = producer._sender
 
-    def drain_some(ignore_nodes: Iterable[int], muted_partitions: set[Any]) -> Any:
-        taken: Counter[int] = Counter()
-        waiting = set(muted_partitions)
-        for partition, batches in queues._batches.items():
-            if partition not in waiting:
-                size, leader = batches[0]._builder.size() + REQUEST_FRAMING_BYTES, leader_of(partition)
-                if taken[leader] and taken[leader] + size > MAX_REQUEST_BYTES:
-                    waiting.add(partition)
-                else:
-                    taken[leader] += size
-        return drain(ignore_nodes, waiting)
+    async def send(broker: int, batches: dict[Any, Any]) -> None:
+        requests: list[dict[Any, Any]] = []
+        room = 0
+        for partition, batch in batches.items():
+            if (size := batch._builder.size() + REQUEST_FRAMING_BYTES) > room:
+                requests.append({})
+                room = MAX_REQUEST_BYTES
+            requests[-1][partition], room = batch, room - size
+        sending = [SendProduceReqHandler(sender, one).do(broker) for one in requests]
+        await (sending[0] if len(sending) == 1 else asyncio.gather(*sending))
+        sender._in_flight.remove(broker)
+        sender._muted_partitions.difference_update(batches)
 
-    patch(queues, "drain_by_nodes", drain_some)
+    patch(sender, "_send_produce_req", send)
 
 
 def refuse_new_connections(client: Any) -> None:
