@@ -13,7 +13,7 @@ from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.protocol.metadata import MetadataRequest
 
 from headrace.producers.kafka.errors import Unreachable
-from headrace.producers.kafka.patches import patch, refuse_new_connections
+from headrace.producers.kafka.patches import notice_closed_sockets, patch, refuse_new_connections
 from headrace.producers.kafka.security import NoToken, security_settings
 from headrace.schemas.errors import HeadraceError
 from headrace.schemas.service.service import Service
@@ -65,6 +65,7 @@ async def running(service: Service, owner: Any, client: Any) -> AsyncIterator[No
         return False
 
     patch(client, "_metadata_update", update_or_bootstrap)
+    notice_closed_sockets()
     try:
         await owner.start()
         yield

@@ -11,6 +11,7 @@ from aiokafka.producer.sender import SendProduceReqHandler
 MAX_REQUEST_BYTES = 1_000_000
 #: More than a request's own fields, or those of one of its partitions, take.
 REQUEST_FRAMING_BYTES = 1000
+_SEND = aiokafka.conn.AIOKafkaConnection.send
 
 
 def patch(owner: object, name: str, replacement: object) -> None:
@@ -23,6 +24,17 @@ def patch(owner: object, name: str, replacement: object) -> None:
 def read_sockets_in_bulk() -> None:
     """For the whole process. Or aiokafka stops and restarts reading its socket for every 128 KiB of a fetch."""
     patch(aiokafka.conn, "READER_LIMIT", 1 << 24)
+
+
+def notice_closed_sockets() -> None:
+    """For the whole process. On a write to one, uvloop raises a RuntimeError, which aiokafka would not retry."""
+
+    def send(connection: Any, *arguments: Any, **options: Any) -> Any:
+        if connection._writer and connection._writer.is_closing():
+            connection.close(reason=aiokafka.conn.CloseReason.CONNECTION_BROKEN)
+        return _SEND(connection, *arguments, **options)
+
+    patch(aiokafka.conn.AIOKafkaConnection, "send", send)
 
 
 def wrap_sequence_numbers(producer: Any) -> None:

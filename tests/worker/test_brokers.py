@@ -9,8 +9,13 @@ from contextlib import closing, contextmanager
 
 import msgpack
 import pytest
+import uvloop
+from aiokafka.conn import create_conn
+from aiokafka.errors import KafkaConnectionError
+from aiokafka.protocol.metadata import MetadataRequest
 from confluent_kafka import Consumer, Producer, TopicPartition
 
+from headrace.producers.kafka.patches import notice_closed_sockets
 from tests.support.kafka import apache_kafka
 from tests.support.waiting import wait_until
 from tests.worker.conftest import OPS
@@ -62,6 +67,18 @@ def has_empty_control_batch(folder):
                 return True
             log = log[12 + int.from_bytes(log[8:12]) :]
     return False
+
+
+def test_a_request_on_a_socket_that_has_just_closed_fails_as_a_lost_connection(kafka):
+    async def send():
+        host, port = kafka.address.split(":")
+        connection = await create_conn(host, int(port))
+        connection._writer.transport.abort()
+        await connection.send(MetadataRequest([]))
+
+    notice_closed_sockets()
+    with ThreadPoolExecutor() as pool, pytest.raises(KafkaConnectionError):
+        pool.submit(uvloop.run, send()).result()
 
 
 def test_a_compacted_topic_whose_markers_were_emptied_is_served(deploy, kafka):
