@@ -1,5 +1,6 @@
 """Logs and brokers as they are met in use: compacted, cut, made anew, limited, and with transactions left open."""
 
+import asyncio
 import signal
 import threading
 import time
@@ -74,6 +75,8 @@ def test_a_request_on_a_socket_that_has_just_closed_fails_as_a_lost_connection(k
         host, port = kafka.address.split(":")
         connection = await create_conn(host, int(port))
         connection._writer.transport.abort()
+        # The socket is now closed, and the task that reads it has not yet been told.
+        await asyncio.sleep(0)
         await connection.send(MetadataRequest([]))
 
     notice_closed_sockets()
